@@ -1,0 +1,1 @@
+"""The typed schema, and the YAML files of recipes, styles and clusters."""

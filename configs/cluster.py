@@ -1,0 +1,80 @@
+"""A cluster file: what each stage's job asks SLURM for."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from scadapter.configs.documents import find_document, read_document, validate
+from scadapter.configs.fields import Count, Section, Whole
+
+StageName = Literal[
+    "curate", "loras", "triplets", "encode", "extractor", "adapter", "export", "evaluate"
+]
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
+_ADVICE = (
+    "would put a secret into the job scripts. Export it in the shell that submits, "
+    "from which jobs inherit it"
+)
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError("is not the name of an environment variable")
+    if _SECRET.search(name):
+        raise ValueError(_ADVICE)
+    return name
+
+
+def _setup_line(line: str) -> str:
+    """Reading a secret from a file, as in `X_TOKEN=$(cat file)`, is fine."""
+    if any(_SECRET.search(name) for name in re.findall(r"(\w+)=[\"']?\w", line)):
+        raise ValueError(_ADVICE)
+    return line
+
+
+def _time_limit(text: str) -> str:
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        raise ValueError("should be written as 12:00:00 or 2-00:00:00")
+    return text
+
+
+Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
+
+
+class Resources(Section):
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    time: Annotated[str, AfterValidator(_time_limit)] = "12:00:00"
+    nodes: Count = 1  # Used by `adapter` alone.
+    array: Count = 1  # Jobs that share a stage which splits by shard or style.
+    gpus: Whole = 1  # On each node.
+    gpu_type: Line | None = None
+    cpus: Count = 8  # For each process.
+    memory: Annotated[str, Field(pattern=r"^\d+[KMGT]?B?$")] | None = None  # On each node.
+    warning_seconds: Annotated[Count, Field(le=65535)] = 300  # Before the time limit: save.
+    setup: tuple[Annotated[str, AfterValidator(_setup_line)], ...] = ()  # Shell lines, run as is.
+    env: dict[Annotated[str, AfterValidator(_variable)], str] = {}
+    sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], Line | None] = {}
+
+
+class Cluster(Resources):
+    """Values for every job, and under `stages` what differs for each stage."""
+
+    stages: dict[StageName, Resources] = {}
+
+    def resources(self, stage: str) -> Resources:
+        values: dict[str, Any] = self.model_dump(exclude={"stages"})
+        own = next((value for name, value in self.stages.items() if name == stage), Resources())
+        for key in own.model_fields_set:
+            value = getattr(own, key)
+            if key == "setup":
+                value = self.setup + value
+            values[key] = values[key] | value if isinstance(value, dict) else value
+        return Resources(**values)
+
+
+def load_cluster(name: str) -> Cluster:
+    return validate(Cluster, read_document(find_document("cluster", name)))

@@ -1,0 +1,52 @@
+"""How a recipe names a folder: a path, a URL, a hub id, or `standin:NAME`."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+STANDIN = "standin:"
+_STANDINS_VERSION = 1  # Raise it when a stand-in's files change, so that caches are rebuilt.
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^@]+\.safetensors)?(@[\w./-]+)?")
+
+
+def standins_folder() -> Path:
+    """Beside the hub cache, which on a cluster is already on storage that every node sees."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    home = Path(os.environ.get("HF_HOME", cache / "huggingface")).expanduser()
+    return home / "scadapter" / f"standins-{_STANDINS_VERSION}"
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def local_path(location: str) -> Path | None:
+    """Where an anchored location is on this machine; None for a URL or a hub id."""
+    if location.startswith(STANDIN):
+        return standins_folder() / location.removeprefix(STANDIN)
+    return Path(location) if location.startswith("/") else None
+
+
+def anchor_path(location: str) -> str:
+    """Make a path absolute, so that it means the same in a job's working folder."""
+    if not location.strip():
+        raise ValueError("must not be empty")
+    if is_url(location):
+        parts = urlsplit(location)
+        if parts.password or (parts.scheme.startswith("http") and (parts.username or parts.query)):
+            raise ValueError(
+                "holds a password or a query, which would be saved with the run. "
+                "Give credentials through the environment or ~/.netrc"
+            )
+        return location
+    if location.startswith(STANDIN):
+        return location
+    return os.path.abspath(Path(location).expanduser())  # noqa: PTH100 - links stay links
+
+
+def anchor_model(location: str) -> str:
+    """As `anchor_path`, but `org/name[@revision]` stays a hub id unless such a folder exists."""
+    if _HUB_ID.fullmatch(location) and not Path(location).exists():
+        return location
+    return anchor_path(location)

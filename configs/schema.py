@@ -1,0 +1,254 @@
+"""A recipe: every setting of a run. The defaults are the paper's, where it gives one."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from scadapter.configs.fields import (
+    Count,
+    Location,
+    ModelLocation,
+    Name,
+    NonNegative,
+    Positive,
+    Ratio,
+    Real,
+    Section,
+    Several,
+    Share,
+    Whole,
+)
+
+ORIGINAL = "original"  # The fifteenth style: the untouched image.
+Control = Literal["canny", "tile", "none"]
+Block = Literal["down", "mid", "up"]
+Filter = Literal["warm", "cold", "dark", "sketch", "violet", "moss", "faded"]
+
+
+class Models(Section):
+    """The frozen models: hub ids (`org/name[@revision]`) or folders."""
+
+    backbone: ModelLocation
+    clip: ModelLocation
+    vae: ModelLocation | None = None  # In place of the backbone's own.
+    canny: ModelLocation | None = None
+    tile: ModelLocation | None = None
+
+
+class Style(Section):
+    """How one style is rendered. With a prompt alone, no LoRA is used."""
+
+    prompt: str = ""
+    filter: Filter | None = None  # Render with this image filter, not with diffusion.
+    lora: ModelLocation | None = None  # Load this LoRA.
+    examples: Location | None = None  # Train a LoRA on this folder,
+    keywords: tuple[str, ...] = ()  # or on source images whose captions hold one of these,
+    imitate: Filter | None = None  # or on source images put through this filter.
+    lora_scale: Real = 1.0
+    denoise: Share | None = None  # In place of triplets.denoise.
+    min_structure: Real | None = None  # In place of triplets.keep.min_structure.
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        origins = ["filter", "lora", "examples", "keywords", "imitate"]
+        given = [origin for origin in origins if getattr(self, origin)]
+        if len(given) > 1:
+            raise ValueError(f"has both {given[0]} and {given[1]}; set one of them to null")
+        if not self.prompt and given not in (["filter"], ["examples"], ["imitate"]):
+            raise ValueError("needs a prompt, by which CLIP can tell the style")
+        return self
+
+
+class Picks(Section):
+    photos: Whole = 5000
+    paintings: Whole = 5000
+    zero_shot: bool = True  # Off for an encoder that has no text tower.
+
+
+class Download(Section):
+    threads: Count = 32
+    timeout: Positive = 30.0  # Seconds for one attempt at one file.
+    retries: Whole = 3
+    max_megabytes: Positive = 128.0
+
+
+class Curate(Section):
+    source: Location
+    limit: Count | None = None
+    held_out: Several = 64
+    min_side: Whole = 256
+    max_aspect: Ratio = 3.0
+    exclude_words: tuple[str, ...] = ()
+    shard_size: Count = 1000
+    max_failure_rate: Share = 0.25
+    picks: Picks = Picks()
+    download: Download = Download()
+
+
+class Loras(Section):
+    rank: Count = 16
+    steps: Count = 1000
+    batch_size: Count = 4
+    learning_rate: Positive = 1e-4
+    noise_shift: Positive = 1.0
+    examples: Count = 64
+    min_examples: Count = 16
+    candidates: Count = 1024  # Caption matches that CLIP ranks.
+    min_clip_score: Real = 0.15
+
+
+class Sampling(Section):
+    steps: Count = 50
+    guidance: Ratio = 10.0
+    scheduler: Literal["ddim", "dpm++"] = "ddim"
+    control: Control = "canny"
+    control_scale: NonNegative = 0.6
+
+
+class Keep(Section):
+    """The two-sided filter. Changing it renders nothing again."""
+
+    min_structure: Real = 0.3
+    min_style: Real = 0.02
+    min_rate: Share = 0.1  # A style that passes less often than this stops the run.
+
+
+class Triplets(Section):
+    sampling: Sampling = Sampling(steps=25, guidance=6.0, scheduler="dpm++", control_scale=0.7)
+    denoise: Share = 0.75
+    partial_share: Share = 0.2
+    partial_strengths: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
+        (0.4, 0.7), min_length=1
+    )
+    shard_size: Count = 250
+    keep: Keep = Keep()
+
+
+class Encode(Section):
+    views: Count = 1  # The first is the centre crop; the others are flipped and cropped at random.
+    zoom: Ratio = 1.0
+    training_set: bool = True  # Off saves the disk, and needs adapter.features=live.
+
+
+class Extractor(Section):
+    solver: Literal["ridge", "descent"] = "ridge"
+    ridge: tuple[Positive, ...] = Field((1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0), min_length=1)
+    epochs: Count = 10
+    batch_size: Count = 256
+    learning_rate: Positive = 1e-3
+
+
+class Network(Section):
+    """The adapter's shape."""
+
+    content_tokens: Count = 4
+    style_tokens: Several = 4  # CSAdaIN takes its statistics over them.
+    hidden_size: Count = 1024
+    content_blocks: tuple[Block, ...] = Field(("down",), min_length=1)
+    style_blocks: tuple[Block, ...] = Field(("up",), min_length=1)
+
+
+class Adapter(Section):
+    network: Network = Network()
+    steps: Count = 100_000
+    global_batch_size: Count = 64
+    learning_rate: Positive = 1e-4
+    warmup_steps: Whole = 0
+    weight_decay: NonNegative = 0.01
+    max_grad_norm: Positive = 1.0
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    consistency_weight: NonNegative = 0.1
+    consistency_probability: Share = 0.3
+    drop_text: Share = 0.05
+    drop_content: Share = 0.05
+    drop_style: Share = 0.05
+    rendering_share: Share = 0.0  # Of vanilla batches, the share taken from the renderings.
+    noise_shift: Positive = 1.0  # Above 1 favours high noise.
+    shuffle_window: Count = 16  # Shards.
+    features: Literal["cached", "live"] = "cached"
+    checkpoint_every: Count = 1000
+    keep_checkpoints: Several = 3
+    log_every: Count = 20
+    validate_every: Count = 2000
+    sample_images: Whole = 4  # Rows and columns of the grid drawn at each validation.
+
+
+class Evaluate(Section):
+    contents: Several = 20
+
+
+class Trainer(Section):
+    """Where and how the work runs. A run may go on under other values."""
+
+    strategy: Literal["auto", "ddp", "deepspeed"] = "auto"
+    devices: Count | None = None  # Processes on each node. Default: one for each GPU.
+    nodes: Count | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    batch_size: Count = 8  # The most images that one device takes at a time.
+    workers: Whole | None = None
+    gradient_checkpointing: bool = False
+
+
+class Wandb(Section):
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    project: str = "scadapter"
+    entity: str | None = None
+
+
+class Storage(Section):
+    """Remote storage for the training shards, laid out like the run's folder."""
+
+    url: Location | None = None
+    upload: bool = True  # Off for storage that is read-only, or filled by other means.
+    cache: Location | None = None  # Default: the node's temporary folder.
+    cache_gigabytes: Positive = 20.0
+
+
+class Recipe(Section):
+    seed: Whole = 0
+    resolution: Annotated[Count, Field(multiple_of=8, ge=16, le=4096)] = 512
+    max_aspect: Annotated[Ratio, Field(le=4)] = 1.0  # Above 1 turns aspect-ratio buckets on.
+    models: Models
+    styles: dict[Name, Style] = Field(min_length=1)
+    curate: Curate
+    loras: Loras = Loras()
+    triplets: Triplets = Triplets()
+    encode: Encode = Encode()
+    extractor: Extractor = Extractor()
+    adapter: Adapter = Adapter()
+    sampling: Sampling = Sampling()
+    presets: dict[Name, Sampling] = {}
+    evaluate: Evaluate = Evaluate()
+    trainer: Trainer = Trainer()
+    wandb: Wandb = Wandb()
+    storage: Storage = Storage()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if ORIGINAL in self.styles:
+            raise ValueError(f"styles.{ORIGINAL} is reserved for the untouched image; rename it")
+        if self.adapter.features == "cached" and not self.encode.training_set:
+            raise ValueError("encode.training_set=false needs adapter.features=live")
+        if self.curate.picks.photos + self.curate.picks.paintings < 2:
+            raise ValueError("curate.picks needs at least 2 images, photos and paintings together")
+        for sampling in (self.sampling, self.triplets.sampling, *self.presets.values()):
+            if sampling.control != "none" and not getattr(self.models, sampling.control):
+                raise ValueError(f"control: {sampling.control} needs models.{sampling.control}")
+        return self
+
+    @property
+    def looks(self) -> list[str]:
+        """The styles, with the untouched image first."""
+        return [ORIGINAL, *self.styles]
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted key."""
+        return _flatten(self.model_dump(mode="json"))
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        nested = isinstance(value, dict)
+        flat |= _flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat

@@ -1,0 +1,1 @@
+"""Sources, image loading, shards, sample order and augmentation."""

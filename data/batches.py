@@ -1,0 +1,94 @@
+"""The adapter's batches, with every random draw made from the seed and the sample's position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from scadapter.configs.schema import Adapter
+from scadapter.data.cache import Reader, Tensors
+from scadapter.data.renderings import Rendering, Renderings
+from scadapter.data.seeds import derive_rng
+from scadapter.data.shards import Place
+
+
+class LatentShape(NamedTuple):
+    channels: int
+    scale: int  # Pixels for each latent cell, along a side.
+
+    def draw(self, rng: np.random.Generator, frame: Tensor) -> Tensors:
+        """The noise and the place on the noise schedule for an image in this `frame`."""
+        shape = (2, self.channels, int(frame[4]) // self.scale, int(frame[5]) // self.scale)
+        posterior, noise = torch.from_numpy(rng.standard_normal(shape, np.float32))
+        time = torch.tensor(rng.random(dtype=np.float32))
+        return {"posterior_noise": posterior, "noise": noise, "time": time}
+
+
+class Batch(NamedTuple):
+    """For one term of the loss. The vanilla term has the target as its content and reference."""
+
+    keys: list[str]
+    prompts: list[str]
+    target: Tensors
+    draws: Tensors  # posterior_noise, noise, time, omega, drop_content, drop_style
+    content: Tensors | None
+    references: list[Tensors] | None  # Not stacked, since they come from any bucket.
+
+
+@dataclass(frozen=True)
+class Batches:
+    images: Reader
+    styled: Reader
+    renderings: Renderings
+    latents: LatentShape
+    settings: Adapter
+
+    def vanilla(self, samples: Sequence[Place | Rendering], seeds: Sequence[Any]) -> Batch:
+        rows = []
+        for sample, seed in zip(samples, seeds, strict=True):
+            rng = derive_rng(seed, "vanilla")
+            view = int(rng.integers(self.images.views.count))
+            if isinstance(sample, Rendering):
+                target, meta = self.styled.read(sample.place, view)
+            else:
+                target, meta = self.images.read(sample, view)
+            rows.append(self._row(rng, target, meta, 0.0))
+        return self._batch(rows, None, None)
+
+    def consistency(self, samples: Sequence[Place | Rendering], seeds: Sequence[Any]) -> Batch:
+        rows, contents, references = [], [], []
+        for sample, seed in zip(samples, seeds, strict=True):
+            assert isinstance(sample, Rendering)
+            rng = derive_rng(seed, "consistency")
+            view, other_view = map(int, rng.integers(self.styled.views.count, size=2))
+            triplet = self.renderings.triplet(sample, int(rng.integers(2**62)))
+            rows.append(self._row(rng, *self.styled.read(triplet.target, view), triplet.omega))
+            contents.append(self._without_latents(triplet.content, view))
+            references.append(self._without_latents(triplet.reference, other_view))
+        return self._batch(rows, default_collate(contents), references)
+
+    def _without_latents(self, place: Place, view: int) -> Tensors:
+        tensors = self.styled.read(place, view)[0]
+        return {key: value for key, value in tensors.items() if key != "moments"}
+
+    def _row(
+        self, rng: np.random.Generator, target: Tensors, meta: dict[str, Any], omega: float
+    ) -> tuple[str, str, Tensors, Tensors]:
+        rates = (self.settings.drop_text, self.settings.drop_content, self.settings.drop_style)
+        text, content, style = torch.from_numpy(rng.random(3) < rates)
+        draws = self.latents.draw(rng, target["frame"])
+        draws |= {"drop_content": content, "drop_style": style, "omega": torch.tensor(omega)}
+        return meta["key"], "" if text else meta["caption"], target, draws
+
+    @staticmethod
+    def _batch(
+        rows: list[tuple[str, str, Tensors, Tensors]],
+        content: Tensors | None,
+        references: list[Tensors] | None,
+    ) -> Batch:
+        keys, prompts, target, draws = default_collate(rows)
+        return Batch(list(keys), list(prompts), target, draws, content, references)

@@ -1,0 +1,135 @@
+"""The image loader behind every command: any file in, upright 8-bit sRGB out."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps
+
+from scadapter.configs.errors import UserError
+
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif"),
+    *(".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"),
+)
+MAX_PIXELS = 250_000_000
+# Pillow knows many more formats, among them EPS, which it would hand to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP")
+
+pillow_heif.register_heif_opener()
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.simplefilter("error", Image.DecompressionBombWarning)
+
+
+class BadSampleError(Exception):
+    """One sample cannot be used. The text is short and general, so that causes can be counted."""
+
+
+class Decoded(NamedTuple):
+    image: Image.Image
+    full_size: tuple[int, int]  # Width and height, upright, before any shrinking.
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not name.rpartition("/")[2].startswith(".")
+
+
+def walk_files(folder: Path) -> Iterator[str]:
+    """The path below `folder` of each file that is not hidden, following links once."""
+    seen = set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        real = os.path.realpath(root)
+        visible = (name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        folders[:] = [] if real in seen else sorted(visible)
+        if real not in seen:
+            seen.add(real)
+            prefix = f"{Path(root).relative_to(folder)}/".removeprefix("./")
+            yield from (prefix + name for name in sorted(files) if not name.startswith("."))
+
+
+def find_images(folder: Path) -> list[Path]:
+    return [folder / name for name in walk_files(folder) if is_image_name(name)]
+
+
+def load_image(path: Path, short_side: int | None = None) -> Decoded:
+    """`decode_image` for a file that the user named, so a bad one is an error."""
+    try:
+        return decode_image(path, short_side)
+    except BadSampleError as error:
+        raise UserError(f"Cannot read {path}: {error}.") from None
+
+
+def decode_image(source: Path | bytes, short_side: int | None = None) -> Decoded:
+    """The image as a viewer shows it, shrunk (never enlarged) to `short_side` if given."""
+    try:
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        with Image.open(file, formats=_FORMATS) as image:
+            short, long = sorted(image.size)
+            if short_side:
+                image.draft(None, (short_side, short_side))  # JPEG decodes at 1/2, 1/4 or 1/8.
+            result = as_srgb(image, short_side)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise BadSampleError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except Image.UnidentifiedImageError:
+        raise BadSampleError("not an image") from None
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise BadSampleError(str(error.strerror).lower()) from None
+    except (OSError, EOFError, SyntaxError, ValueError, RuntimeError):
+        raise BadSampleError("a damaged or cut image") from None
+    return Decoded(result, (long, short) if result.width > result.height else (short, long))
+
+
+def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
+    """Apply the EXIF rotation and the ICC profile, and put transparent parts on white."""
+    image = ImageOps.exif_transpose(image)
+    profile = image.info.get("icc_profile")
+    image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = image.convert("RGBA").convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
+    elif image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("RGB")
+    if short_side and min(image.size) > short_side:
+        scale = short_side / min(image.size)
+        size = (round(image.width * scale), round(image.height * scale))
+        image = image.resize(size, Image.Resampling.LANCZOS)
+    alpha = image.getchannel("A") if image.mode.endswith("A") else None
+    rgb = _apply_profile(image.convert(image.mode.removesuffix("A")), profile)
+    if alpha:
+        rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
+    rgb.info.clear()
+    return rgb
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit grey to white, and floats to black."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    scale = np.float32(1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1)
+    grey = (values * scale).round().clip(0, 255).astype(np.uint8)
+    grey[values == image.info.get("transparency", -1)] = 255
+    return Image.fromarray(grey)
+
+
+def _apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
+    converted = None
+    if profile:
+        try:
+            converted = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
+        except ImageCms.PyCMSError:  # Viewers, too, ignore a profile that does not fit.
+            converted = None
+    return converted or image.convert("RGB")
+
+
+def to_jpeg(image: Image.Image, quality: int = 95) -> bytes:
+    """Without chroma subsampling, since colour is style."""
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=quality, subsampling=0)
+    return buffer.getvalue()

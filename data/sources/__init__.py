@@ -1,0 +1,1 @@
+"""Where images come from: folders, tables of URLs, and WebDataset mirrors."""

@@ -1,0 +1,68 @@
+"""From a source's entries to resized samples, many at a time."""
+
+import hashlib
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Semaphore
+from typing import NamedTuple
+
+from scadapter.configs.schema import Curate
+from scadapter.data.captions import word_pattern
+from scadapter.data.images import BadSampleError, decode_image, to_jpeg
+from scadapter.data.shards import Record
+from scadapter.data.sources.entries import CREDITS, MAX_CAPTION, Entry, size_complaint
+
+
+class Skipped(NamedTuple):
+    name: str
+    reason: str
+    broken: bool  # False for a sound image that the settings leave out.
+
+
+def convert_all(
+    entries: Iterable[Entry], settings: Curate, resolution: int, threads: int, cores: int
+) -> Iterator[Record | Skipped]:
+    """In the order given. `threads` fetch at once, but only `cores` hold a decoded image."""
+    decoding = Semaphore(cores)
+    pool = ThreadPoolExecutor(threads)
+    running: deque[Future[Record | Skipped]] = deque()
+    try:
+        for entry in entries:
+            running.append(pool.submit(_convert, entry, settings, resolution, decoding))
+            # Reading ahead keeps the threads busy while one download stalls.
+            while running and (len(running) > 8 * threads or running[0].done()):
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _convert(
+    entry: Entry, settings: Curate, resolution: int, decoding: Semaphore
+) -> Record | Skipped:
+    caption = " ".join(str(entry.fields.get("caption") or "").split())[:MAX_CAPTION]
+    if settings.exclude_words and re.search(word_pattern(settings.exclude_words), caption):
+        return Skipped(entry.name, "its caption has one of curate.exclude_words", False)
+    try:
+        content = entry.fetch()
+        with decoding:
+            image, (full_width, full_height) = decode_image(content, resolution)
+    except BadSampleError as error:
+        return Skipped(entry.name, str(error), True)
+    if complaint := size_complaint(full_width, full_height, settings):
+        return Skipped(entry.name, complaint, False)
+    meta = {
+        "key": entry.key,
+        "name": entry.name,
+        "caption": caption.encode(errors="replace").decode(),
+        "width": image.width,
+        "height": image.height,
+        "full_width": full_width,
+        "full_height": full_height,
+        "md5": hashlib.md5(content, usedforsecurity=False).hexdigest(),
+    }
+    meta |= {name: entry.fields[name] for name in CREDITS if entry.fields.get(name) is not None}
+    return Record(meta, "jpg", to_jpeg(image))

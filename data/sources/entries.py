@@ -1,0 +1,53 @@
+"""What every kind of source yields."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from scadapter.configs.schema import Curate
+
+CREDITS = ("id", "source", "license")  # Carried from the source into each sample.
+CAPTION_COLUMNS = ("caption", "text", "prompt")
+MAX_CAPTION = 2000  # Characters. The text encoders read 77 tokens.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One image, not yet fetched."""
+
+    key: str
+    name: str  # Its file or URL, for the list of skipped samples.
+    fields: Mapping[str, Any]  # Its caption and credits, as far as they are known.
+    fetch: Callable[[], bytes]  # Raises BadSampleError.
+
+
+def key_number(identity: str) -> int:
+    """Keys order the images, which shuffles them without a seed."""
+    return int.from_bytes(hashlib.sha256(identity.encode(errors="replace")).digest()[:8])
+
+
+def key_text(number: int) -> str:
+    """Hex digits only: WebDataset would cut a file's own name at its first dot."""
+    return f"{number:016x}"
+
+
+def column_name(header: str) -> str:
+    name = header.strip().lower().replace(" ", "_")
+    aliases = dict.fromkeys(CAPTION_COLUMNS, "caption") | {"licence": "license", "md5": "hash"}
+    aliases |= dict.fromkeys(("filename", "file", "image", "path"), "file_name")
+    return (aliases | {"image_url": "url"}).get(name, name)
+
+
+def named_columns(headers: list[str]) -> dict[str, str]:
+    """Our name for each header. Of `caption` and `text`, or the like, our own spelling wins."""
+    ranked = sorted(headers, key=lambda header: column_name(header) == header.strip().lower())
+    return {column_name(header): header for header in ranked}
+
+
+def size_complaint(width: int, height: int, settings: Curate) -> str | None:
+    if min(width, height) < settings.min_side:
+        return "smaller than curate.min_side"
+    if max(width, height) > settings.max_aspect * min(width, height):
+        return "narrower than curate.max_aspect"
+    return None

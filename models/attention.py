@@ -1,0 +1,90 @@
+"""How image tokens enter the UNet: a second cross-attention for content, KVS for style."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from diffusers import UNet2DConditionModel
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+
+class KeyValue(NamedTuple):
+    key: Tensor  # (B, tokens, width)
+    value: Tensor
+
+
+class ImagePrompt(NamedTuple):
+    """The keys and values of each layer that takes them. They are the same at every step."""
+
+    content: dict[str, KeyValue]
+    style: dict[str, KeyValue]
+    content_strength: float = 1.0
+    style_strength: float = 1.0
+
+    def as_kwargs(self) -> dict[str, Any]:
+        """For diffusers' `cross_attention_kwargs`."""
+        return {"image_prompt": self}
+
+
+def attend(query: Tensor, pair: KeyValue, heads: int, bias: Tensor | None = None) -> Tensor:
+    """Eq. 8: softmax(Q K^T / sqrt(d) + bias) V for each head, on (B, tokens, width)."""
+    query, key, value = (
+        part.to(query.dtype).unflatten(-1, (heads, -1)).transpose(1, 2) for part in (query, *pair)
+    )
+    return scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2)
+
+
+def kvs_attention(
+    query: Tensor, text: KeyValue, style: KeyValue, heads: int, strength: float = 1.0
+) -> Tensor:
+    """Eq. 6-8: one softmax over the text's keys and the style's.
+
+    Zeroed style keys would still take their share of the softmax, so `strength` multiplies that
+    share instead, as a bias of log(strength) on their logits.
+    """
+    joined = KeyValue(*(torch.cat([t, s.to(t)], 1) for t, s in zip(text, style, strict=True)))
+    bias = None
+    if strength != 1:
+        bias = query.new_zeros(1, 1, 1, joined.key.shape[1])
+        bias[..., text.key.shape[1] :] = math.log(strength)
+    return attend(query, joined, heads, bias)
+
+
+class Injection:
+    """The processor of one attention layer. It holds no weights: all comes in `image_prompt`."""
+
+    def __init__(self, layer: str) -> None:
+        self.layer = layer
+        self._stock = AttnProcessor2_0()
+
+    def __call__(
+        self,
+        attn: Attention,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_prompt: ImagePrompt | None = None,
+    ) -> Tensor:
+        prompt = image_prompt or ImagePrompt({}, {})
+        content = prompt.content.get(self.layer) if prompt.content_strength else None
+        style = prompt.style.get(self.layer) if prompt.style_strength else None
+        if not content and not style:
+            return self._stock(attn, hidden_states, encoder_hidden_states, attention_mask)
+        query = attn.to_q(hidden_states)  # Eq. 5
+        text = KeyValue(attn.to_k(encoder_hidden_states), attn.to_v(encoder_hidden_states))
+        if style:
+            result = kvs_attention(query, text, style, attn.heads, prompt.style_strength)
+        else:
+            result = attend(query, text, attn.heads)
+        if content:
+            result = result + prompt.content_strength * attend(query, content, attn.heads)
+        return attn.to_out[1](attn.to_out[0](result))
+
+
+def install_injection(unet: UNet2DConditionModel) -> None:
+    """Self-attention layers get one too, because diffusers hands them the same arguments."""
+    unet.set_attn_processor(
+        {name: Injection(name.removesuffix(".processor")) for name in unet.attn_processors}
+    )

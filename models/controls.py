@@ -1,0 +1,25 @@
+"""What a user sets for one transfer, and the limits of each setting."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scadapter.configs.errors import UserError
+
+
+class Controls(NamedTuple):
+    prompt: str = ""
+    seed: int = 0
+    content_strength: float = 1.0
+    style_strength: float = 1.0
+
+
+def check_controls(weights: Sequence[float], styles: int, omega: float, controls: Controls) -> None:
+    if not 0 <= omega <= 1:
+        raise UserError(f"omega is {omega}. It must be from 0 to 1.")
+    if len(weights) != styles or not 0 < sum(weights) < math.inf or min(weights) < 0:
+        raise UserError("Give one weight for each style: none negative, and not all zero.")
+    if not all(0 <= value < math.inf for value in controls[2:]):
+        raise UserError("content_strength and style_strength must not be negative.")
+    if not 0 <= controls.seed < 2**63:
+        raise UserError(f"The seed is {controls.seed}. It must be from 0 to 2^63 - 1.")

@@ -1,0 +1,30 @@
+"""Controllable Style Adaptive Instance Normalization (Eq. 2-4)."""
+
+from torch import Tensor
+
+EPSILON = 1e-5
+
+
+def statistics(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and standard deviation over the token axis of (..., tokens, width)."""
+    variance = tokens.var(-2, correction=0, keepdim=True)
+    return tokens.mean(-2, keepdim=True), (variance + EPSILON).sqrt()
+
+
+def csadain(references: Tensor, weights: Tensor, own: Tensor, omega: Tensor) -> Tensor:
+    """Eq. 2-4, on style tokens: S1 is `references` and S2 the content image's `own` style.
+
+    `references` is (B, R, tokens, width), with `weights` (B, R) that sum to 1. `own` is
+    (B, tokens, width) and `omega` (B,). Several references are mixed in their statistics and in
+    their normalised tokens, so their order does not matter, and a single one gives Eq. 2 as it is.
+    """
+    mean, spread = statistics(references)
+    normalised, mean, spread = (
+        (weights[:, :, None, None] * part).sum(1)
+        for part in ((references - mean) / spread, mean, spread)
+    )
+    own_mean, own_spread = statistics(own)
+    omega = omega[:, None, None]
+    mean = omega * mean + (1 - omega) * own_mean  # Eq. 3
+    spread = omega * spread + (1 - omega) * own_spread  # Eq. 4
+    return spread * normalised + mean  # Eq. 2

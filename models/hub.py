@@ -1,0 +1,159 @@
+"""From the name of a frozen model to a folder that holds it, downloading only what is loaded."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.locations import STANDIN, local_path
+
+
+class Layout(NamedTuple):
+    """The files that a kind of model needs. Hub repositories hold many more copies than one."""
+
+    description: str
+    config: str
+    weights: tuple[str, ...]  # Alternatives, the best first.
+    others: tuple[str, ...] = ()
+
+
+_UNET = "unet/diffusion_pytorch_model"
+PIPELINE = Layout(
+    "a diffusers pipeline",
+    "model_index.json",
+    (f"{_UNET}.safetensors", f"{_UNET}.safetensors.index.json"),
+    (
+        *("scheduler/*", "tokenizer/*", "tokenizer_2/*", f"{_UNET}-0*.safetensors"),
+        *("unet/config.json", "vae/config.json", "vae/diffusion_pytorch_model.safetensors"),
+        *("text_encoder*/config.json", "text_encoder*/model.safetensors"),
+    ),
+)
+# SD1.5's Tile ControlNet exists only as .bin, which diffusers reads with weights_only=True.
+NETWORK = Layout(
+    "a diffusers model",
+    "config.json",
+    ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+)
+OPEN_CLIP = Layout(
+    "an open_clip model",
+    "open_clip_config.json",
+    (
+        "open_clip_model.safetensors",
+        "open_clip_pytorch_model.safetensors",
+        "open_clip_pytorch_model.bin",
+    ),
+)
+LAYOUTS = {
+    "backbone": PIPELINE,
+    "clip": OPEN_CLIP,
+    "vae": NETWORK,
+    "canny": NETWORK,
+    "tile": NETWORK,
+}
+
+
+def locate(location: str, layout: Layout, download: bool = True) -> Path:
+    """A cached copy is used without asking the hub, so a model cannot change during a run."""
+    folder = local_path(location)
+    if folder:
+        if not folder.is_dir():
+            raise UserError(_missing(location))
+        if not _is_complete(folder, layout):
+            raise UserError(
+                f"{location} is not {layout.description}: it needs {layout.config} and "
+                f"{layout.weights[0]}."
+            )
+        return folder
+    for offline in (True, False) if download else (True,):
+        for weights in layout.weights:
+            folder = _snapshot(location, [layout.config, weights, *layout.others], offline)
+            if folder and _is_complete(folder, layout):
+                return folder
+    if not download:
+        raise UserError(f"{location} is not in the cache. Run `scadapter prefetch`.")
+    raise UserError(
+        f"{location} is not {layout.description}: it has no {layout.config} or "
+        f"no {layout.weights[0]}."
+    )
+
+
+def locate_lora(location: str, download: bool = True) -> Path:
+    """A `.safetensors` file, or a folder or repository that holds exactly one."""
+    path = local_path(location)
+    if not path:
+        name, at, revision = location.partition("@")
+        owner, repository, *inner = name.split("/", 2)
+        pattern = inner[0] if inner else "*.safetensors"
+        for offline in (True, False) if download else (True,):
+            folder = _snapshot(f"{owner}/{repository}{at}{revision}", [pattern], offline)
+            if folder and any(folder.glob(pattern)):
+                path = folder.joinpath(*inner)
+                break
+    if not path and not download:
+        raise UserError(f"{location} is not in the cache. Run `scadapter prefetch`.")
+    files = [] if not path else [path] if path.is_file() else sorted(path.glob("*.safetensors"))
+    if len(files) != 1 or files[0].suffix != ".safetensors":
+        raise UserError(
+            f"The LoRA {location} should be one .safetensors file, as a path or as "
+            f"org/name/file.safetensors. Found: {', '.join(f.name for f in files) or 'none'}."
+        )
+    return files[0]
+
+
+def pinned(location: str, layout: Layout) -> str:
+    """A hub id with the commit that is in use; any other location as it is."""
+    if local_path(location):
+        return location
+    return f"{location.partition('@')[0]}@{locate(location, layout).name}"
+
+
+def locate_configs(location: str) -> Path:
+    """A folder with at least the model's architecture, which takes no large download."""
+    patterns = ["config.json", "open_clip_config.json", "unet/config.json", "vae/config.json"]
+    folder = local_path(location) or _snapshot(location, patterns, offline=True)
+    return folder or _snapshot(location, patterns, offline=False) or Path(location)
+
+
+def check_on_hub(location: str) -> None:
+    """Raise unless the repository could be downloaded now."""
+    from huggingface_hub import model_info
+
+    name, _, revision = location.partition("@")
+    try:
+        model_info("/".join(name.split("/")[:2]), revision=revision or None, timeout=10)
+    except Exception as error:
+        raise _unavailable(location, error) from None
+
+
+def _snapshot(location: str, patterns: list[str], offline: bool) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    name, _, revision = location.partition("@")
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision or None, allow_patterns=patterns, local_files_only=offline
+            )
+        )
+    except Exception as error:  # The hub's errors and its HTTP client's have no common base.
+        if offline:
+            return None
+        raise _unavailable(location, error) from None
+
+
+def _unavailable(location: str, error: Exception) -> UserError:
+    cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0][:160]
+    return UserError(
+        f"Cannot get {location}: it is not a folder here, and the Hugging Face hub gave: {cause}\n"
+        "Check the name. A gated model needs `hf auth login`. For a machine without internet, "
+        "run `scadapter prefetch` on one that shares its HF_HOME."
+    )
+
+
+def _is_complete(folder: Path, layout: Layout) -> bool:
+    return (folder / layout.config).exists() and any((folder / w).exists() for w in layout.weights)
+
+
+def _missing(location: str) -> str:
+    if location.startswith(STANDIN):
+        return f"The stand-in {location} is not built. Run `scadapter prefetch` with its recipe."
+    return f"There is no folder {location}. Name a model by its folder or by its hub id."

@@ -1,0 +1,39 @@
+"""Scores that need no pretrained weights of their own."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normalize
+from torchvision.transforms.v2.functional import gaussian_blur, rgb_to_grayscale
+
+
+def structure_similarity(first: Tensor, second: Tensor) -> Tensor:
+    """The correlation of two images' edge maps, for (B, 3, H, W): 1 if alike, 0 if unrelated.
+
+    Edges are taken at 64 px, where brushwork averages out, and neither colour nor contrast counts.
+    """
+
+    def edges(pixels: Tensor) -> Tensor:
+        grey = adaptive_avg_pool2d(rgb_to_grayscale(pixels), min(64, *pixels.shape[-2:]))
+        strength = torch.hypot(*torch.gradient(grey, dim=(-2, -1)))
+        strength = gaussian_blur(strength, [3, 3]).flatten(1)
+        return strength - strength.mean(1, keepdim=True)
+
+    return cosine_similarity(edges(first), edges(second))
+
+
+def nearest_look(result: Tensor, renderings: Tensor) -> int:
+    """Which of its content's `renderings` (L, 3, H, W) a `result` (3, H, W) is nearest in RGB."""
+    return int((renderings - result).square().mean((1, 2, 3)).argmin())
+
+
+def silhouette(embeddings: Tensor, labels: Tensor) -> float:
+    """How well `embeddings` cluster by label, from -1 to 1, by cosine distance."""
+    from sklearn.metrics import silhouette_score
+
+    return float(silhouette_score(embeddings.numpy(), labels.numpy(), metric="cosine"))
+
+
+def retrieval_rate(queries: Tensor, gallery: Tensor, answers: Tensor) -> float:
+    """The share of `queries` whose nearest in `gallery`, by cosine, is the one `answers` names."""
+    nearest = (normalize(queries, dim=-1) @ normalize(gallery, dim=-1).T).argmax(1)
+    return (nearest == answers).float().mean().item()

@@ -1,0 +1,191 @@
+"""`scadapter doctor`: find now what would fail hours later."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+from scadapter.configs.errors import UserError, explain
+from scadapter.configs.locations import STANDIN, local_path
+from scadapter.configs.schema import Recipe
+from scadapter.data.images import find_images
+from scadapter.data.sources.source import find_source
+from scadapter.models import hub
+from scadapter.pipelines.running.folder import check_folder
+from scadapter.pipelines.running.graph import STAGES
+from scadapter.pipelines.running.inputs import needed_models
+from scadapter.pipelines.running.launch import count_devices
+from scadapter.pipelines.running.records import refuse_stale, survey
+from scadapter.pipelines.running.tracking import is_logged_in
+from scadapter.pipelines.training.layout import split_batch
+
+Level = Literal["ok", "warn", "FAIL"]
+Verdict = tuple[Level, str]
+_ASSUMED_RATE = 150e12  # Operations a second, for turning a count into hours.
+
+
+class Finding(NamedTuple):
+    subject: str
+    level: Level
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.level:<5} {self.subject:<16} " + self.text.replace("\n", "\n" + " " * 23)
+
+
+class Scheduler(Protocol):
+    """The cluster that the run would be submitted to."""
+
+    @property
+    def processes(self) -> int: ...
+
+    def check(self) -> None: ...
+
+
+def examine(recipe: Recipe, run: Path, cluster: Scheduler | None) -> Iterator[Finding]:
+    doctor = _Doctor(recipe, run, cluster)
+    checks: dict[str, Callable[[], Verdict]] = {"run folder": doctor.folder, "data": doctor.data}
+    for role, location in needed_models(recipe, STAGES).items():
+        locate = partial(hub.locate, layout=hub.LAYOUTS[role])
+        checks[f"models.{role}"] = partial(_model, location, locate)
+    for name, style in recipe.styles.items():
+        if style.lora:
+            checks[f"styles.{name}"] = partial(_model, style.lora, hub.locate_lora)
+        if style.examples:
+            checks[f"styles.{name}"] = partial(_examples, style.examples)
+    checks |= {"GPUs": doctor.gpus, "batch": doctor.batch, "SLURM": doctor.slurm}
+    checks |= {"W&B": doctor.wandb, "disk": doctor.disk, "compute": doctor.compute}
+    for subject, check in checks.items():
+        try:
+            yield Finding(subject, *check())
+        except Exception as error:
+            if explain(error) is None:
+                raise
+            yield Finding(subject, "FAIL", str(explain(error)))
+
+
+def _model(location: str, locate: Callable[..., Path]) -> Verdict:
+    try:
+        locate(location, download=False)
+    except UserError:
+        if local_path(location):
+            raise
+        hub.check_on_hub(location)
+        return "warn", f"{location} is on the hub, and not yet here. See `scadapter prefetch`."
+    return "ok", location
+
+
+def _examples(location: str) -> Verdict:
+    count = len(find_images(local_path(location) or Path(location)))
+    return ("ok", f"{count} examples") if count else ("FAIL", f"{location} holds no images.")
+
+
+@dataclass
+class _Doctor:
+    recipe: Recipe
+    run: Path
+    cluster: Scheduler | None
+    images: int | None = None  # What the source will yield, once that is known.
+
+    @property
+    def _existing(self) -> Path:
+        return next(folder for folder in (self.run, *self.run.parents) if folder.exists())
+
+    def folder(self) -> Verdict:
+        check_folder(self.recipe, self.run)
+        refuse_stale(survey(self.recipe, self.run))
+        if not os.access(self._existing, os.W_OK):
+            return "FAIL", f"{self._existing} is not writable. Give another --out."
+        return "ok", str(self.run)
+
+    def data(self) -> Verdict:
+        settings = self.recipe.curate
+        self.images = settings.limit
+        source = find_source(settings.source)
+        count = source.peek(settings)
+        if count is not None:
+            self.images = min(count, settings.limit or count)
+            if self.images < settings.held_out + 2:
+                return (
+                    "FAIL",
+                    f"{count} images are too few for curate.held_out={settings.held_out}.",
+                )
+        found = f"{count:,} images" if source.kind == "folder" else f"{len(source.files):,} files"
+        return "ok", f"a {source.kind} of {found}"
+
+    def gpus(self) -> Verdict:
+        import torch
+
+        if self.cluster:
+            return "ok", "requested from SLURM; run this on a GPU node to examine them"
+        if not torch.cuda.is_available():
+            is_small = self.recipe.models.backbone.startswith(STANDIN)
+            return ("ok", "none needed") if is_small else ("warn", "none here. See --cluster.")
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if self.recipe.trainer.precision == "bf16" and not native:
+            return "FAIL", "These GPUs have no bf16. Set trainer.precision=fp16."
+        gpu = torch.cuda.get_device_properties(0)
+        return "ok", f"{torch.cuda.device_count()} x {gpu.name}, {gpu.total_memory / 1e9:.0f} GB"
+
+    def batch(self) -> Verdict:
+        count = self.cluster.processes if self.cluster else count_devices(self.recipe.trainer)
+        layout, total = split_batch(self.recipe, count), self.recipe.adapter.global_batch_size
+        return "ok", f"{total} = {count} processes x {layout.passes} passes x {layout.size} samples"
+
+    def slurm(self) -> Verdict:
+        if not self.cluster:
+            here = shutil.which("sbatch")
+            return "ok", "give --cluster to test the jobs" if here else "not here, and not needed"
+        self.cluster.check()
+        return "ok", "it would accept every job"
+
+    def wandb(self) -> Verdict:
+        mode = os.environ.get("WANDB_MODE", self.recipe.wandb.mode)
+        if mode in ("offline", "disabled"):
+            return "ok", mode
+        return ("ok", "logged in") if is_logged_in() else ("warn", "no login: it will log offline")
+
+    @cached_property
+    def _costs(self) -> dict[str, tuple[float, float]] | None:
+        """Of the stages that are not finished."""
+        from scadapter.pipelines.estimates import measure_models, stage_costs
+
+        try:
+            unit = measure_models(self.recipe)
+        except (UserError, OSError):  # The models' own lines have said why.
+            return None
+        if self.images is None:
+            return None
+        done = {s.stage.name for s in survey(self.recipe, self.run, ()) if s.state == "finished"}
+        costs = stage_costs(self.recipe, unit, self.images)
+        return {stage: cost for stage, cost in costs.items() if stage not in done}
+
+    def disk(self) -> Verdict:
+        free = shutil.disk_usage(self._existing).free
+        if self._costs is None:
+            return (
+                "warn",
+                f"{free / 1e9:,.0f} GB free. An estimate needs the models and curate.limit.",
+            )
+        needed = sum(disk for _, disk in self._costs.values())
+        text = f"about {needed / 1e9:,.1f} GB needed, and {free / 1e9:,.0f} GB free"
+        if needed <= free:
+            return "ok", text
+        if self.recipe.storage.url:
+            return "warn", f"{text}. The training shards, which are most of it, go to storage.url."
+        return "FAIL", f"{text}. Give another --out, lower curate.limit, or set storage.url."
+
+    def compute(self) -> Verdict:
+        if self._costs is None:
+            return "warn", "An estimate needs the models and curate.limit."
+        operations = {stage: count for stage, (count, _) in self._costs.items() if count}
+        total = sum(operations.values())
+        shares = ", ".join(f"{stage} {count / total:.0%}" for stage, count in operations.items())
+        hours = total / _ASSUMED_RATE / 3600
+        return "ok", (
+            f"about {total / 1e15:,.2f} PFLOP ({shares or 'nothing is left'}):\n"
+            f"{hours:,.1f} GPU-hours if a GPU sustains {_ASSUMED_RATE / 1e12:.0f} TFLOP/s"
+        )

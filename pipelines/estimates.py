@@ -1,0 +1,106 @@
+"""What a recipe will cost in disk and in operations, counted from its models' configs."""
+
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+import open_clip
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from torch.utils.flop_counter import FlopCounterMode
+
+from scadapter.configs.schema import Recipe, Sampling
+from scadapter.models import hub
+from scadapter.models.adapter import Adapter
+
+_JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
+_TYPICAL_ASPECT = 1.4
+_RECORD_BYTES = 8000  # A sample's metadata, tar headers and index entry.
+_TRAINING_FACTOR = 2.08  # Forward and backward through frozen weights, over forward alone.
+_CONTROLNET_FACTOR = 0.4  # Over the UNet: 0.35 on SD1.5, 0.45 on SDXL.
+
+
+class UnitCosts(NamedTuple):
+    """Operations for one image, and the sizes that decide the disk."""
+
+    unet: float
+    vae_encode: float
+    vae_decode: float
+    clip: float
+    cached_view_bytes: int
+    trained_parameters: int
+
+
+class Cost(NamedTuple):
+    operations: float
+    disk: float
+
+
+def measure_models(recipe: Recipe) -> UnitCosts:
+    """On the meta device, so no weights are needed."""
+    models, side = recipe.models, recipe.resolution
+    backbone = hub.locate_configs(models.backbone)
+    vae_folder = hub.locate_configs(models.vae) if models.vae else backbone / "vae"
+    clip_config = json.loads((hub.locate_configs(models.clip) / hub.OPEN_CLIP.config).read_bytes())
+    with torch.device("meta"):
+        unet = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(backbone / "unet"))
+        vae = AutoencoderKL.from_config(AutoencoderKL.load_config(vae_folder))
+        embedding, vision = (clip_config["model_cfg"][key] for key in ("embed_dim", "vision_cfg"))
+        visual = open_clip.model._build_vision_tower(embedding, vision).eval()
+        pixels, seen = torch.zeros(1, 3, side, side), torch.zeros(1, 3, *visual.image_size)
+        latents = vae.encode(pixels).latent_dist.mean
+        text = torch.zeros(1, 77, unet.config.cross_attention_dim)
+        added = None
+        if unet.config.addition_embed_type:
+            pooled = (
+                unet.add_embedding.linear_1.in_features - 6 * unet.config.addition_time_embed_dim
+            )
+            added = {"text_embeds": torch.zeros(1, pooled), "time_ids": torch.zeros(1, 6)}
+        adapter = Adapter(unet, embedding, recipe.adapter.network)
+        return UnitCosts(
+            _count(lambda: unet(latents, torch.zeros(1), text, added_cond_kwargs=added)),
+            _count(lambda: vae.encode(pixels)),
+            _count(lambda: vae.decode(latents)),
+            _count(lambda: visual(seen)),
+            2 * 2 * latents.numel() + 2 * 4 * vision.get("width", embedding),
+            sum(weight.numel() for weight in adapter.parameters()),
+        )
+
+
+def _count(compute: Callable[[], object]) -> float:
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        compute()
+    return counter.get_total_flops()
+
+
+def stage_costs(recipe: Recipe, unit: UnitCosts, images: int) -> dict[str, Cost]:
+    """For a source that yields `images` images."""
+    picks, settings = recipe.curate.picks, recipe.adapter
+    contents = min(images, picks.photos + picks.paintings) + recipe.curate.held_out
+    styles, renderings = recipe.styles.values(), contents * len(recipe.looks)
+    picture = _JPEG_BYTES_PER_PIXEL * recipe.resolution**2 + _RECORD_BYTES
+    encoding, training = unit.vae_encode + 2 * unit.clip, _TRAINING_FACTOR * unit.unet
+
+    def sample(sampling: Sampling, share: float = 1.0) -> float:
+        step = unit.unet * (1 + _CONTROLNET_FACTOR * (sampling.control != "none"))
+        return share * sampling.steps * step * (1 + (sampling.guidance > 1)) + unit.vae_decode
+
+    trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
+    rendered = contents * sum(not style.filter for style in styles)
+    cached = (renderings + images * recipe.encode.training_set) * recipe.encode.views
+    samples = settings.steps * settings.global_batch_size * (1 + settings.consistency_probability)
+    copies = settings.keep_checkpoints * (4 if settings.ema_decay else 3) + 1
+    results = min(recipe.evaluate.contents, recipe.curate.held_out) * len(recipe.looks)
+    rendering = sample(recipe.triplets.sampling, recipe.triplets.denoise) + encoding
+    return {
+        "curate": Cost(contents * unit.clip * picks.zero_shot, images * picture * _TYPICAL_ASPECT),
+        "loras": Cost(trained * recipe.loras.steps * recipe.loras.batch_size * training, 0),
+        "triplets": Cost(rendered * rendering, renderings * picture),
+        "encode": Cost(cached * encoding, cached * (unit.cached_view_bytes + _RECORD_BYTES)),
+        "adapter": Cost(
+            samples * (training + encoding * (settings.features == "live")),
+            4 * unit.trained_parameters * copies,
+        ),
+        "export": Cost(0, 4 * unit.trained_parameters),
+        "evaluate": Cost(results * sample(recipe.sampling), results * 3 * picture),
+    }

@@ -1,0 +1,1 @@
+"""What takes a recipe through its stages: records, locks, processes, signals and logging."""

@@ -1,0 +1,89 @@
+"""Make a run's folder ready for a recipe, without losing what is in it."""
+
+import logging
+import uuid
+from pathlib import Path
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.loading import dump_recipe, load_recipe
+from scadapter.configs.locations import local_path
+from scadapter.configs.schema import Recipe
+from scadapter.data.files import read_json, remove, write_bytes, write_json
+from scadapter.pipelines.running.graph import STAGES
+from scadapter.pipelines.running.records import SETTINGS, Standing, refuse_stale
+
+log = logging.getLogger(__name__)
+CONFIG, REPORT, IDENTITY = "config.yaml", "report.html", "run.json"
+
+
+def check_folder(recipe: Recipe, run: Path) -> None:
+    if run.exists() and not run.is_dir():
+        raise UserError(f"{run} is a file. Give a folder as --out.")
+    source = local_path(recipe.curate.source)
+    if source and run.resolve().is_relative_to(source.resolve()):
+        raise UserError(f"{run} is inside curate.source. Give an --out that is outside it.")
+    names = (CONFIG, REPORT, *(stage.name for stage in STAGES))
+    taken = [name for name in names if (run / name).exists()]
+    if taken and not (run / IDENTITY).exists():
+        raise UserError(f"{run} is not a run's folder, and has its own {taken[0]}. Change --out.")
+
+
+def adopt(recipe: Recipe, run: Path, standings: list[Standing], discard_stale: bool) -> None:
+    """Clear away what `recipe` outdates, and save it as the run's. Needs the run's lock."""
+    if not discard_stale:
+        refuse_stale(standings)
+    if not (run / IDENTITY).exists():
+        write_json(run / IDENTITY, {"version": 1, "group": f"{run.name}-{uuid.uuid4().hex[:6]}"})
+    for standing in reversed(standings):  # Last first: a kill never leaves results without inputs.
+        if standing.state == "outgrown":
+            _set_aside(standing)
+        elif standing.state in ("stale", "new") and standing.folder.exists():
+            _discard(standing)
+        else:
+            continue
+        standing.state = "new"
+    if not (run / CONFIG).exists() or differs_from_saved(recipe, run):
+        save_recipe(recipe, run)
+
+
+def save_recipe(recipe: Recipe, run: Path) -> None:
+    write_bytes(run / CONFIG, dump_recipe(recipe).encode())
+
+
+def differs_from_saved(recipe: Recipe, run: Path) -> bool:
+    """Each job of a run has its own number of devices and nodes, so those do not count."""
+    layout = {"trainer.devices": None, "trainer.nodes": None}
+    return load_recipe(str(run / CONFIG)).flat() | layout != recipe.flat() | layout
+
+
+def wandb_group(run: Path) -> str:
+    return read_json(run / IDENTITY)["group"]
+
+
+def _discard(standing: Standing) -> None:
+    folder = standing.folder
+    if not (folder / SETTINGS).exists():
+        if any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise UserError(f"{folder} has no {SETTINGS}, so its origin is unknown. Move it away.")
+        return
+    if standing.state == "stale":
+        log.info("Discarding %s.", folder)
+    # Renamed first, so that a kill cannot leave a manifest beside half of its files.
+    doomed = folder.with_name(f".discarded-{folder.name}")
+    remove(doomed)
+    folder.rename(doomed)
+    remove(doomed)
+    if standing.stage is STAGES[-1]:
+        remove(folder.with_name(REPORT))
+
+
+def _set_aside(standing: Standing) -> None:
+    run, record = standing.folder.parent, read_json(standing.folder / SETTINGS)
+    shelf = run / "earlier" / f"step-{record['settings']['adapter.steps']}"
+    shelf.mkdir(parents=True, exist_ok=True)
+    if standing.stage is STAGES[-1] and (run / REPORT).exists():
+        (run / REPORT).replace(shelf / REPORT)
+    target = shelf / standing.folder.name
+    target = target.with_name(f"{target.name}-{record['id']}") if target.exists() else target
+    standing.folder.rename(target)
+    log.info("adapter.steps was raised, so %s is now %s.", standing.folder, target)

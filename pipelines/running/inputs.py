@@ -1,0 +1,86 @@
+"""The files and frozen models that stages read from outside the run."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.locations import local_path
+from scadapter.configs.schema import Recipe
+from scadapter.data.images import walk_files
+from scadapter.models import hub
+from scadapter.pipelines.running.graph import Stage
+
+_SAMPLE = 4096  # Bytes.
+
+
+def needed_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, str]:
+    """Each model's location by its role, as in `models.<role>`."""
+    roles = dict.fromkeys(role for stage in stages for role in stage.models)
+    return {role: getattr(recipe.models, role) for role in roles if getattr(recipe.models, role)}
+
+
+def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
+    stages = list(stages)
+    needed = needed_models(recipe, stages).items()
+    paths = {location: hub.locate(location, hub.LAYOUTS[role]) for role, location in needed}
+    if any(stage.name == "loras" for stage in stages):
+        loras = [style.lora for style in recipe.styles.values() if style.lora]
+        paths |= {lora: hub.locate_lora(lora) for lora in loras}
+    return paths
+
+
+def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
+    """What the stage's inputs hold now, under the keys that name them.
+
+    Inputs that are not at hand are left out: a finished stage does not need its source any more.
+    """
+    found = {}
+    for role, location in needed_models(recipe, [stage]).items():
+        found[f"models.{role}"] = _model_signature(location, hub.LAYOUTS[role])
+    if stage.name == "curate":
+        found["curate.source"] = _source_signature(recipe.curate.source)
+    if stage.name == "loras":
+        for name, style in recipe.styles.items():
+            for key, location in (("lora", style.lora), ("examples", style.examples)):
+                if location and (path := local_path(location)):
+                    found[f"styles.{name}.{key}"] = _digest([path])
+    return {key: value for key, value in found.items() if value}
+
+
+def _model_signature(location: str, layout: hub.Layout) -> str | None:
+    if path := local_path(location):
+        return _digest([path])
+    try:
+        return hub.locate(location, layout, download=False).name  # The commit.
+    except UserError:
+        return None
+
+
+def _source_signature(location: str) -> str | None:
+    from scadapter.data.sources.source import find_source
+
+    try:
+        return _digest(map(Path, find_source(location).files)) if local_path(location) else None
+    except UserError:
+        return None
+
+
+def _digest(paths: Iterable[Path]) -> str | None:
+    """Of names, sizes and each file's middle. Times are left out, since copying changes them."""
+    digest, count = hashlib.sha256(), 0
+    for path in paths:
+        for name in walk_files(path) if path.is_dir() else [""]:
+            try:
+                with (path / name).open("rb") as file:
+                    size = file.seek(0, os.SEEK_END)
+                    # Caption tables are read whole: one word may be all that changed.
+                    whole = name.lower().endswith((".csv", ".jsonl"))
+                    file.seek(0 if whole else max(0, size - _SAMPLE) // 2)
+                    digest.update(os.fsencode(f"{name}\0{size}\0"))
+                    digest.update(file.read(-1 if whole else _SAMPLE))
+                    count += 1
+            except OSError:
+                continue
+    return f"{count} files, {digest.hexdigest()[:16]}" if count else None

@@ -1,0 +1,5 @@
+"""One module for each stage.
+
+A stage's `work(context)`, if it has one, runs on every process and skips what is done. Then its
+`finish(context)` runs on one, and returns the counts for the manifest.
+"""

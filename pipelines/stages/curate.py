@@ -1,0 +1,154 @@
+"""From the source to resized, shuffled shards, a held-out shard, and the picks for triplets."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.schema import Curate
+from scadapter.data.files import write_csv
+from scadapter.data.shards import HELD_OUT, TRAIN, Place, Record, Shards
+from scadapter.data.sources.convert import Skipped, convert_all
+from scadapter.data.sources.source import Plan
+from scadapter.pipelines.running import stopping
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.locks import lock
+from scadapter.pipelines.stages.picks import pick
+
+log = logging.getLogger(__name__)
+_ENOUGH_TO_JUDGE = 50  # Fewer images say little about a shard's failure rate.
+_DUPLICATE = "an exact duplicate"
+
+
+def work(context: Context) -> None:
+    with lock(context.run, "plan", wait=True):
+        plan = Plan(context.folder, context.recipe.curate)
+    shards = context.shards()
+    numbers = range(plan.shards)
+    for number in context.pending(numbers, lambda n: shards.is_written(_name(n)), "shards"):
+        skipped: list[Skipped] = []
+        shards.write(_name(number), _records(context, plan, number, skipped), {"skipped": skipped})
+
+
+def finish(context: Context) -> dict[str, Any]:
+    settings, shards = context.recipe.curate, context.shards()
+    names = list(map(_name, range(Plan(context.folder, settings).shards)))
+    reasons = _list_skipped(context, names)
+    _hold_out_and_deduplicate(shards, names, settings, reasons)
+    reasons = _list_skipped(context, names)
+    shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
+    if reasons:
+        (reason, times), listing = reasons.most_common(1)[0], context.folder / "skipped.csv"
+        log.info("Skipped %d images (%d: %s). See %s.", reasons.total(), times, reason, listing)
+    return {
+        "images": shards.count(TRAIN),
+        "held_out": settings.held_out,
+        "shards": len(names),
+        "skipped": dict(reasons),
+        "picks": pick(context),
+    }
+
+
+def _name(number: int) -> str:
+    return f"{TRAIN}-{number:06d}"
+
+
+def _records(context: Context, plan: Plan, number: int, skipped: list[Skipped]) -> Iterator[Record]:
+    settings, cores = context.recipe.curate, context.team.cores
+    threads = settings.download.threads if plan.source.kind == "table" else cores
+    keys: set[str] = set()
+    entries = plan.entries(number)
+    for result in convert_all(entries, settings, context.recipe.resolution, threads, cores):
+        stopping.check()
+        if isinstance(result, Skipped):
+            skipped.append(result)
+        elif result.meta["key"] in keys:
+            skipped.append(Skipped(result.meta["name"], "its name occurs twice", True))
+        else:
+            keys.add(result.meta["key"])
+            yield result
+        if len(keys) == plan.quota:
+            break
+    # Checked before the shard exists, or an outage would leave hollow shards that count as done.
+    if len(keys) + len(skipped) >= _ENOUGH_TO_JUDGE:
+        _check_failures(skipped, len(keys) + len(skipped), settings)
+
+
+def _check_failures(skipped: Iterable[Skipped], attempted: int, settings: Curate) -> None:
+    broken = [entry for entry in skipped if entry.broken]
+    if len(broken) > settings.max_failure_rate * attempted:
+        reason, times = Counter(entry.reason for entry in broken).most_common(1)[0]
+        example = next(entry.name for entry in broken if entry.reason == reason)
+        raise UserError(
+            f"{len(broken)} of {attempted} images failed. The commonest cause ({times} times): "
+            f"{reason}, as with {example}. Fix that, or raise curate.max_failure_rate."
+        )
+
+
+def _list_skipped(context: Context, names: list[str]) -> Counter[str]:
+    skipped, attempted, shards = [], 0, context.shards()
+    for name in names:
+        index = shards.read_index(name)
+        skipped += [Skipped(*entry) for entry in index.notes["skipped"]]
+        attempted += len(index.samples) + index.notes.get("held_out", 0)
+    write_csv(context.folder / "skipped.csv", [("name", "reason"), *(row[:2] for row in skipped)])
+    _check_failures(skipped, attempted + len(skipped), context.recipe.curate)
+    return Counter(entry.reason for entry in skipped)
+
+
+def _hold_out_and_deduplicate(
+    shards: Shards, names: list[str], settings: Curate, reasons: Counter[str]
+) -> None:
+    """Move the smallest keys to the held-out shard, and drop all but the first of equal files.
+
+    No seed enters, so runs with different seeds are scored on the same images. Only the shards
+    that lose a sample are written again, and an interrupted pass may be repeated.
+    """
+    held = [HELD_OUT] if shards.is_written(HELD_OUT) else []
+    order = [*held, *names]
+    tables = [_keys_and_hashes(shards, name) for name in order]
+    starts = np.cumsum([0, *map(len, tables)])
+    keys, hashes = np.concatenate(tables).T
+    kept = np.zeros(len(keys), bool)
+    kept[np.unique(hashes, return_index=True)[1]] = True
+    if kept.sum() < settings.held_out + 2:
+        cause = f" Most were skipped as: {reasons.most_common(1)[0][0]}." if reasons else ""
+        raise UserError(
+            f"{settings.source} gave {kept.sum()} usable images, too few to hold out "
+            f"{settings.held_out} and train on the rest.{cause} Add images, or lower "
+            "curate.held_out."
+        )
+    if not held:
+        rows = np.flatnonzero(kept)
+        rows = rows[np.argsort(keys[rows], kind="stable")[: settings.held_out]]
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        places = [
+            Place(order[n], int(row - starts[n])) for n, row in zip(owners, rows, strict=True)
+        ]
+        shards.write(HELD_OUT, map(shards.read, places))
+    is_held = np.isin(keys, _keys_and_hashes(shards, HELD_OUT)[:, 0])
+    for number, name in list(enumerate(order))[len(held) :]:
+        span = slice(starts[number], starts[number + 1])
+        if (is_held[span] | ~kept[span]).any():
+            stopping.check()
+            _rewrite(shards, name, is_held[span], ~kept[span] & ~is_held[span])
+
+
+def _keys_and_hashes(shards: Shards, name: str) -> np.ndarray:
+    samples = shards.read_index(name).samples
+    rows = [(int(meta["key"], 16), int(meta["md5"][:16], 16)) for meta in samples]
+    return np.array(rows, np.uint64).reshape(-1, 2)
+
+
+def _rewrite(shards: Shards, name: str, is_held: np.ndarray, is_duplicate: np.ndarray) -> None:
+    index = shards.read_index(name)
+    duplicates = (index.samples[row]["name"] for row in np.flatnonzero(is_duplicate))
+    notes = {
+        "skipped": [*index.notes["skipped"], *(Skipped(n, _DUPLICATE, False) for n in duplicates)],
+        "held_out": index.notes.get("held_out", 0) + int(is_held.sum()),
+    }
+    places = (Place(name, int(row)) for row in np.flatnonzero(~is_held & ~is_duplicate))
+    shards.write(name, map(shards.read, places), notes)

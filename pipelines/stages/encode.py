@@ -1,0 +1,85 @@
+"""Run the frozen encoders once. Each source shard gets a cache shard of the same name and order."""
+
+import itertools
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch.utils.data import default_collate
+
+from scadapter.data.cache import Tensors, pack, take_views
+from scadapter.data.files import write_bytes
+from scadapter.data.shards import (
+    HELD_OUT,
+    RENDERINGS,
+    TRAIN,
+    Meta,
+    Place,
+    Record,
+    Shards,
+    bucket_name,
+)
+from scadapter.data.views import Views
+from scadapter.pipelines.encoders import Encoders
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.trainers import Predictor, in_batches
+
+PROJECTOR = "projector.safetensors"  # CLIP's own, so that later stages need not load CLIP.
+
+
+def run_views(context: Context) -> Views:
+    settings = context.recipe.encode
+    return Views(context.buckets, context.recipe.seed, settings.views, settings.zoom)
+
+
+def work(context: Context) -> None:
+    cache, encoder = context.shards(), Encoder(context)
+    sources = _sources(context).items()
+    units = [(shards, name) for group, shards in sources for name in shards.catalogue(group)]
+    for shards, name in context.pending(units, lambda unit: cache.is_written(unit[1]), "shards"):
+        if not (context.folder / PROJECTOR).exists():
+            projector = encoder.encoders.clip.projector.cpu()
+            write_bytes(context.folder / PROJECTOR, save({"pretrained": projector}))
+        cache.write(name, encoder.encode(shards, name))
+
+
+def finish(context: Context) -> dict[str, Any]:
+    cache = context.shards()
+    groups = {group: list(shards.catalogue(group)) for group, shards in _sources(context).items()}
+    cache.write_catalogue(groups, context.buckets)
+    counts = {group: cache.count(group) for group in groups}
+    return counts | {"views": context.recipe.encode.views}
+
+
+def _sources(context: Context) -> dict[str, Shards]:
+    sources = dict.fromkeys((HELD_OUT, RENDERINGS), context.shards("triplets"))
+    if context.recipe.encode.training_set:
+        sources[TRAIN] = context.shards("curate")
+    return sources
+
+
+class Encoder(Predictor):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.encoders = Encoders(context.recipe.models, context.team.device)
+        self.views = run_views(context)
+
+    def encode(self, shards: Shards, name: str) -> list[Record]:
+        views, samples = self.views, list(shards.scan([name]))
+
+        def load(batch: list[tuple[Place, Meta]]) -> tuple[list[Meta], Tensors]:
+            numbers = list(range(views.count))
+            taken = [take_views(shards.read(place), views, numbers) for place, _ in batch]
+            return [meta for _, meta in batch], default_collate(list(itertools.chain(*taken)))
+
+        size = max(1, self.context.recipe.trainer.batch_size // views.count)
+        batches = in_batches(samples, size, lambda sample: bucket_name(sample[1], views.buckets))
+        records = {r.meta["key"]: r for batch in self.over(batches, load) for r in batch}
+        return [records[meta["key"]] for _, meta in samples]
+
+    def predict_step(self, batch: tuple[list[Meta], Tensors]) -> list[Record]:
+        metas, images = batch
+        encoded = {"moments": self.encoders.moments(images), "frame": images["frame"]}
+        encoded |= self.encoders.features(images)._asdict()
+        split = {key: torch.split(value, self.views.count) for key, value in encoded.items()}
+        return [pack(meta, {key: split[key][n] for key in split}) for n, meta in enumerate(metas)]

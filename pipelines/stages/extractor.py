@@ -1,0 +1,163 @@
+"""Fine-tune the grayscale CLIP projector, which gives the content and style extractors."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lightning
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from scadapter.configs.schema import ORIGINAL, Extractor
+from scadapter.data.cache import unpack
+from scadapter.data.files import write_bytes
+from scadapter.data.renderings import Rendering, Renderings
+from scadapter.data.seeds import derive_rng
+from scadapter.data.shards import HELD_OUT, RENDERINGS, Shards
+from scadapter.models.extractors import Extractors, Features
+from scadapter.models.metrics import retrieval_rate, silhouette
+from scadapter.models.ridge import Moments, projector_loss
+from scadapter.pipelines.running import stopping
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.stages.encode import PROJECTOR
+from scadapter.pipelines.stages.screening import read_rejected
+from scadapter.pipelines.trainers import Loader, Trainer, in_batches
+
+WEIGHTS = "projectors.safetensors"
+_TUNING_SHARE = 5  # One content in this many is set aside to choose the ridge weight.
+
+
+class Pairs(NamedTuple):
+    grey: Tensor  # (N, width)
+    target: Tensor  # (N, embedding)
+    set_aside: Tensor  # (N,), bool
+
+    def rows(self, index: Tensor) -> "Pairs":
+        return Pairs(*(part[index] for part in self))
+
+
+def read_extractors(run: Path) -> Extractors:
+    return Extractors(**load_file(run / "extractor" / WEIGHTS))
+
+
+def finish(context: Context) -> dict[str, Any]:
+    cache, settings = context.shards("encode"), context.recipe.extractor
+    pretrained = load_file(context.run / "encode" / PROJECTOR)["pretrained"]
+    renderings = Renderings(cache, RENDERINGS, read_rejected(context.run))
+    pairs = make_pairs(renderings, _read_features(context, cache, renderings.rows), pretrained)
+    module = ExtractorModule(pretrained, settings)
+    tuned = fit_projector(context, module, pairs)
+    extractors = Extractors(pretrained, tuned)
+    write_bytes(context.folder / WEIGHTS, save(extractors._asdict()))
+    held_out = Renderings(cache, HELD_OUT)
+    features = _read_features(context, cache, held_out.rows)
+    return {
+        "pairs": len(pairs.grey),
+        "solver": settings.solver,
+        "ridge": module.ridge,
+        "error_before": module.moments.error(pretrained),
+        "error_after": module.moments.error(tuned),
+        "held_out": score(extractors, held_out, Features(*(part[:, 0] for part in features))),
+    }
+
+
+def make_pairs(renderings: Renderings, features: Features, pretrained: Tensor) -> Pairs:
+    """Each view of each rendering, against its content's mean embedding over the full styles."""
+    numbers = {content: number for number, content in enumerate(renderings.contents)}
+    owner = torch.tensor([numbers[row.content] for row in renderings.rows])
+    full = torch.tensor([row.strength == 1 for row in renderings.rows])
+    sums = features.colour.new_zeros(len(numbers), *features.colour.shape[1:])
+    sums.index_add_(0, owner[full], features.colour[full])
+    targets = (sums / owner[full].bincount()[:, None, None]) @ pretrained
+    set_aside = (owner % _TUNING_SHARE == 0).repeat_interleave(targets.shape[1])
+    return Pairs(features.grey.flatten(0, 1), targets[owner].flatten(0, 1), set_aside)
+
+
+class ExtractorModule(lightning.LightningModule):
+    """The first epoch sums the moments and chooses the ridge weight.
+
+    The `ridge` solver then has the optimum at once; `descent` walks to it in further epochs.
+    """
+
+    pretrained: Tensor
+
+    def __init__(self, pretrained: Tensor, settings: Extractor) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.settings, self.ridge = settings, settings.ridge[0]
+        self.register_buffer("pretrained", pretrained)
+        self.projector = torch.nn.Parameter(pretrained.clone())
+        self._fitted, self._set_aside = Moments(*pretrained.shape), Moments(*pretrained.shape)
+        self.moments = self._fitted
+        self._pull = 0.0
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam([self.projector], self.settings.learning_rate)
+
+    def training_step(self, pairs: Pairs, index: int) -> None:
+        stopping.check()
+        if self.current_epoch == 0:
+            self._fitted.add(*pairs.rows(~pairs.set_aside)[:2])
+            self._set_aside.add(*pairs.rows(pairs.set_aside)[:2])
+            return
+        (optimiser,) = self.trainer.optimizers
+        epochs = self.current_epoch - 1 + index / self.trainer.num_training_batches
+        decay = 1 - epochs / self.settings.epochs
+        optimiser.param_groups[0]["lr"] = self.settings.learning_rate * decay
+        optimiser.zero_grad()
+        loss = projector_loss(pairs.grey, pairs.target, self.projector, self.pretrained, self._pull)
+        self.manual_backward(loss)
+        optimiser.step()
+
+    def on_train_epoch_end(self) -> None:
+        if self.current_epoch > 0:
+            return
+        self.ridge = min(
+            self.settings.ridge,
+            key=lambda ridge: self._set_aside.error(self._fitted.solve(self.pretrained, ridge)),
+        )
+        self.moments = self._fitted + self._set_aside
+        self._pull = self.ridge * self.moments.energy
+        if self.settings.solver == "ridge":
+            self.projector.data = self.moments.solve(self.pretrained, self.ridge).contiguous()
+
+
+def fit_projector(context: Context, module: ExtractorModule, pairs: Pairs) -> Tensor:
+    settings = module.settings
+    order = derive_rng(context.recipe.seed, "extractor").permutation(len(pairs.grey))
+    batches = torch.from_numpy(order).split(settings.batch_size)
+    epochs = 1 + settings.epochs if settings.solver == "descent" else 1
+    Trainer(context.team.device, max_epochs=epochs).fit(
+        module, Loader(context, batches, pairs.rows)
+    )
+    return module.projector.detach().cpu()
+
+
+def score(extractors: Extractors, renderings: Renderings, features: Features) -> dict[str, float]:
+    """Whether S tells styles apart, and C finds a restyled image, better than CLIP does."""
+    styles = sorted({row.style for row in renderings.rows})
+    labels = torch.tensor([styles.index(row.style) for row in renderings.rows])
+    plain = labels == styles.index(ORIGINAL)
+    answers = torch.tensor([renderings.contents.index(row.content) for row in renderings.rows])
+    raw, content = extractors.embedding(features), extractors.content(features)
+    return {
+        "silhouette_clip": silhouette(raw, labels),
+        "silhouette_style": silhouette(extractors.style(features), labels),
+        "retrieval_clip": retrieval_rate(raw[~plain], raw[plain], answers[~plain]),
+        "retrieval_content": retrieval_rate(content[~plain], content[plain], answers[~plain]),
+    }
+
+
+def _read_features(context: Context, cache: Shards, rows: list[Rendering]) -> Features:
+    """(rows, views, width). They are read in the order of the shards."""
+
+    def load(numbers: list[int]) -> tuple[list[int], Tensor]:
+        records = [unpack(cache.read(rows[number].place)) for number in numbers]
+        return numbers, torch.stack([torch.stack([r["colour"], r["grey"]]) for r in records])
+
+    order = sorted(range(len(rows)), key=lambda number: rows[number].place)
+    features = torch.empty(len(rows), *load([0])[1].shape[1:])
+    for numbers, values in Loader(context, in_batches(order, 256), load):
+        stopping.check()
+        features[numbers] = values
+    return Features(*features.unbind(1))

@@ -1,0 +1,181 @@
+"""One PEFT LoRA for each style: loaded, or trained on examples.
+
+Each style gets a folder with `style.json`, and where it has them, its LoRA and its examples.
+"""
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lightning
+import torch
+from peft import LoraConfig, get_peft_model_state_dict
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.schema import Loras, Style
+from scadapter.data.batches import LatentShape
+from scadapter.data.buckets import Buckets
+from scadapter.data.captions import subject
+from scadapter.data.files import atomic, read_json, write_csv, write_json
+from scadapter.data.images import to_jpeg
+from scadapter.data.order import Stream
+from scadapter.data.pixels import to_tensor
+from scadapter.data.seeds import derive_rng, derive_seed
+from scadapter.data.sheets import contact_sheet
+from scadapter.data.views import Views
+from scadapter.models import hub
+from scadapter.models.backbone import Backbone
+from scadapter.models.losses import denoising_loss, encode_moments, sample_latents, to_timesteps
+from scadapter.pipelines.embedding import Embedder
+from scadapter.pipelines.running import stopping
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.stages.examples import Example, find_examples, style_direction
+from scadapter.pipelines.trainers import Loader, Trainer, in_batches
+
+log = logging.getLogger(__name__)
+WEIGHTS = "pytorch_lora_weights.safetensors"  # The name that diffusers looks for.
+_LAYERS = ["to_q", "to_k", "to_v", "to_out.0"]
+_VIEWS = 2
+
+
+class PreparedStyle(NamedTuple):
+    lora: Path | None
+    direction: Tensor
+
+
+def read_style(run: Path, name: str) -> PreparedStyle:
+    folder = run / "loras" / name
+    direction = torch.tensor(read_json(folder / "style.json")["direction"])
+    return PreparedStyle(folder / WEIGHTS if (folder / WEIGHTS).exists() else None, direction)
+
+
+def style_prompt(style: Style, caption: str) -> str:
+    """The style comes first, where a long caption cannot push it past the last token."""
+    return ", ".join(filter(None, [style.prompt, subject(caption)]))
+
+
+def work(context: Context) -> None:
+    embedder, backbone = Embedder(context), functools.cache(context.load_backbone)
+    names = list(context.recipe.styles)
+    for name in context.pending(names, lambda n: (context.folder / n).exists(), "styles"):
+        with atomic(context.folder / name) as folder:
+            folder.mkdir()
+            _prepare_style(context, name, folder, embedder, backbone)
+
+
+def finish(context: Context) -> dict[str, Any]:
+    rows = []
+    for name in context.recipe.styles:
+        record = read_json(context.folder / name / "style.json")
+        rows.append((name, record["origin"], record["examples"]))
+    context.tracker.table("styles", ("style", "origin", "examples"), rows)
+    return {"styles": {name: {"origin": origin, "examples": n} for name, origin, n in rows}}
+
+
+def _prepare_style(
+    context: Context, name: str, folder: Path, embedder: Embedder, backbone: Callable[[], Backbone]
+) -> None:
+    style, least = context.recipe.styles[name], context.recipe.loras.min_examples
+    examples = find_examples(context, style, embedder)
+    if style.filter:
+        origin = "filter"
+    elif style.lora:
+        origin = "loaded"
+        shutil.copyfile(hub.locate_lora(style.lora), folder / WEIGHTS)
+        with backbone().lora(folder / WEIGHTS, style.lora):
+            log.info("%s: loaded %s.", name, style.lora)
+    elif not examples or (style.keywords and len(examples) < least):
+        origin = "prompt"
+        if style.keywords:
+            message = "%s: %d examples found and %d needed, so its prompt alone will render it."
+            log.warning(message, name, len(examples), least)
+    else:
+        origin = "trained"
+        _train(context, name, examples, backbone(), folder)
+    if examples:
+        rows = in_batches([example.image for example in examples[:64]], 8)
+        (folder / "examples.jpg").write_bytes(to_jpeg(contact_sheet(rows)))
+    direction = style_direction(context, style, examples, embedder).tolist()
+    record = {"version": 1, "origin": origin, "examples": len(examples), "direction": direction}
+    write_json(folder / "style.json", record, indent=None)
+
+
+class LoraModule(lightning.LightningModule):
+    def __init__(self, backbone: Backbone, settings: Loras) -> None:
+        super().__init__()
+        self.backbone, self.settings = backbone, settings
+        trained = [weight for weight in backbone.unet.parameters() if weight.requires_grad]
+        for weight in trained:
+            weight.data = weight.data.float()
+        self.weights = torch.nn.ParameterList(trained)
+        self.losses: list[float] = []
+        # Without it, fp16's small gradients round to zero.
+        self.scale = 1024.0 if backbone.dtype == torch.float16 else 1.0
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.weights, self.settings.learning_rate, eps=1e-8 * self.scale)
+
+    def training_step(self, batch: dict[str, Any]) -> Tensor:
+        stopping.check()
+        loss = denoising_loss(
+            self.backbone,
+            sample_latents(batch["moments"], batch["posterior_noise"]),
+            batch["noise"],
+            to_timesteps(batch["time"], self.backbone, self.settings.noise_shift),
+            self.backbone.encode_text(batch["prompt"]),
+            batch["frame"],
+        ).mean()
+        if not loss.isfinite():
+            raise UserError(
+                f"A LoRA's loss is not finite at step {self.global_step + 1}. Lower "
+                "loras.learning_rate, or in fp16 set trainer.precision=bf16."
+            )
+        self.losses.append(loss.item())
+        return loss * self.scale
+
+
+def _train(
+    context: Context, name: str, examples: list[Example], backbone: Backbone, folder: Path
+) -> None:
+    settings, seed = context.recipe.loras, derive_seed(context.recipe.seed, "lora", name)
+    samples = _encode(context, context.recipe.styles[name], examples, backbone)
+    order = Stream([len(samples)], seed, 1)
+    shape = LatentShape(*backbone.latent_shape)
+
+    def load(step: int) -> dict[str, Any]:
+        positions = range(step * settings.batch_size, (step + 1) * settings.batch_size)
+        rows = [(samples[order[position][1]], derive_rng(seed, position)) for position in positions]
+        return default_collate([row | shape.draw(rng, row["frame"]) for row, rng in rows])
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=settings.rank, lora_alpha=settings.rank, target_modules=_LAYERS)
+    backbone.unet.add_adapter(config)
+    module = LoraModule(backbone, settings)
+    trainer = Trainer(context.team.device, max_epochs=1, gradient_clip_val=module.scale)
+    trainer.fit(module, Loader(context, range(settings.steps), load))
+    weights = get_peft_model_state_dict(backbone.unet)
+    save_file({f"unet.{key}": value.cpu() for key, value in weights.items()}, folder / WEIGHTS)
+    write_csv(folder / "metrics.csv", [("step", "loss"), *enumerate(module.losses, 1)])
+    backbone.pipe.unload_lora_weights()
+
+
+def _encode(
+    context: Context, style: Style, examples: list[Example], backbone: Backbone
+) -> list[dict[str, Any]]:
+    """Square views, so that any of them make a batch."""
+    views = Views(Buckets(context.recipe.resolution, 1), context.recipe.seed, _VIEWS)
+    samples = []
+    for image, meta in examples:
+        taken = [views.take(image, meta, number) for number in range(views.count)]
+        pixels = torch.stack([to_tensor(view.pixels) for view in taken])
+        prompt = style_prompt(style, meta["caption"])
+        for view, moments in zip(taken, encode_moments(backbone.pipe.vae, pixels), strict=True):
+            frame = torch.tensor(view.frame)
+            samples.append({"moments": moments.cpu(), "frame": frame, "prompt": prompt})
+    return samples

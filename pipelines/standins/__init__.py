@@ -1,0 +1,25 @@
+"""Small models and image sets that recipes name as `standin:NAME`.
+
+Each is written to the cache in an ordinary layout, and stages load it as they load SD1.5.
+"""
+
+from collections.abc import Iterable
+
+from scadapter.configs.locations import STANDIN, standins_folder
+from scadapter.data.files import atomic
+from scadapter.pipelines.running.locks import lock
+
+
+def provide(settings: Iterable[object]) -> None:
+    """Build each stand-in that one of these values names, unless it is in the cache."""
+    named = (value for value in settings if isinstance(value, str) and value.startswith(STANDIN))
+    for name in sorted({value.removeprefix(STANDIN).partition("/")[0] for value in named}):
+        folder = standins_folder() / name
+        if folder.exists():
+            continue
+        from scadapter.pipelines.standins.builders import build
+
+        with lock(standins_folder(), "build", wait=True):
+            if not folder.exists():
+                with atomic(folder) as partial:
+                    build(name, partial)

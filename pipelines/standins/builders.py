@@ -1,0 +1,82 @@
+"""How each stand-in is written."""
+
+import functools
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+from safetensors.torch import load_file, save_file
+
+from scadapter.configs.errors import UserError
+from scadapter.data.images import find_images, load_image
+from scadapter.models import hub
+from scadapter.pipelines.standins import architectures
+
+DEMO = Path(__file__).parent / "demo"
+RESNET = "timm/resnet18.a1_in1k"
+_TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1}
+
+
+def build(name: str, folder: Path) -> None:
+    builders: dict[str, Callable[[Path], object]] = {
+        "demo": functools.partial(shutil.copytree, DEMO),
+        "resnet18": _resnet18,
+        "tiny-sd15": functools.partial(_tiny_backbone, architectures.tiny_sd15),
+        "tiny-sdxl": functools.partial(_tiny_backbone, architectures.tiny_sdxl),
+        "tiny-clip": _tiny_clip,
+        "tiny-photos": _tiny_photos,
+    }
+    if name not in builders:
+        raise UserError(f"There is no stand-in {name}. There are: {', '.join(builders)}.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        builders[name](folder)
+
+
+def save_open_clip(folder: Path, model: torch.nn.Module, config: dict[str, Any]) -> None:
+    folder.mkdir(parents=True)
+    (folder / hub.OPEN_CLIP.config).write_text(json.dumps(config, indent=2))
+    weights = {key: value.contiguous() for key, value in model.state_dict().items()}
+    save_file(weights, folder / hub.OPEN_CLIP.weights[0])
+
+
+def _tiny_backbone(make: Callable[[], Any], folder: Path) -> None:
+    pipe = make()
+    pipe.save_pretrained(folder / "backbone")
+    architectures.controlnet(pipe.unet, (4, 8, 8)).save_pretrained(folder / "controlnet")
+
+
+def _tiny_clip(folder: Path) -> None:
+    vision = {"image_size": 32, "patch_size": 8, "layers": 1, "width": 24, "head_width": 12}
+    config: dict[str, Any] = {"embed_dim": 12, "vision_cfg": vision, "text_cfg": _TINY_TEXT}
+    save_open_clip(folder, open_clip.CLIP(**config), {"model_cfg": config})
+
+
+def _resnet18(folder: Path) -> None:
+    """ImageNet's ResNet-18 in CLIP's place. The projector is the identity, the text tower noise."""
+    source = hub.locate(RESNET, hub.Layout("a timm model", "config.json", ("model.safetensors",)))
+    vision = {"timm_model_name": "resnet18", "timm_proj": "linear", "image_size": 128}
+    config: dict[str, Any] = {"embed_dim": 512, "vision_cfg": vision, "text_cfg": _TINY_TEXT}
+    model = open_clip.CLIP(**config)
+    weights = load_file(source / "model.safetensors")
+    model.visual.trunk.load_state_dict(
+        {k: v for k, v in weights.items() if not k.startswith("fc.")}
+    )
+    torch.nn.init.eye_(model.visual.head.proj.weight)
+    trained_with = json.loads((source / "config.json").read_bytes())["pretrained_cfg"]
+    preprocess = {key: trained_with[key] for key in ("mean", "std")}
+    save_open_clip(folder, model, {"model_cfg": config, "preprocess_cfg": preprocess})
+
+
+def _tiny_photos(folder: Path) -> None:
+    """Some of the demo's photos, small. A few captions call theirs a painting, for tests' sake."""
+    folder.mkdir()
+    for number, path in enumerate(find_images(DEMO / "photos")[::6]):
+        image = load_image(path, 48).image
+        (image.rotate(90, expand=True) if number % 3 == 0 else image).save(folder / path.name)
+        medium = "an oil painting of " if number % 4 == 0 else ""
+        (folder / f"{path.stem}.txt").write_text(f"The image shows {medium}{path.stem}.")

@@ -1,0 +1,203 @@
+"""Train the demo's backbone and Tile ControlNet: `python -m scadapter.pipelines.standins.pretrain`.
+
+It gives a small model what SD1.5 gets from its own pretraining: an autoencoder, a prior over
+photos, and a notion of colour, light and pencil drawing that cross-attention can call on. It sees
+neither the demo's held-out photos nor an image prompt.
+"""
+
+import argparse
+import json
+import random
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, ControlNetModel, StableDiffusionPipeline
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import l1_loss, mse_loss
+from tqdm import trange
+
+from scadapter.data.filters import grade, sketch
+from scadapter.data.images import load_image
+from scadapter.data.pixels import to_tensor
+from scadapter.data.sources.folder import list_folder
+from scadapter.pipelines.standins import architectures
+from scadapter.pipelines.standins.builders import DEMO
+
+HELD_OUT = 16  # The demo recipe's curate.held_out.
+SIDE = 128
+HUES = {
+    "red": (1.0, -0.5, -0.5),
+    "orange": (0.9, 0.0, -0.9),
+    "yellow": (0.5, 0.5, -1.0),
+    "green": (-0.6, 0.8, -0.6),
+    "cyan": (-1.0, 0.5, 0.5),
+    "blue": (-0.8, 0.0, 1.0),
+    "purple": (0.5, -1.0, 0.7),
+}
+WORDS = [*HUES, "dim", "pale", "grey", "pencil"]
+
+
+def random_crop(photo: Image.Image, side: int) -> Tensor:
+    """`side` pixels of the photo, at about the scale at which it would fill the demo's frame."""
+    span = min(photo.size) * random.uniform(0.6, 1.0) * side / SIDE
+    left, top = (random.uniform(0, length - span) for length in photo.size)
+    box = (left, top, left + span, top + span)
+    pixels = to_tensor(photo.resize((side, side), Image.Resampling.LANCZOS, box))
+    if random.random() < 0.25:  # More colours than 120 photos have.
+        pixels = pixels[torch.randperm(3)]
+    return pixels.flip(-1) if random.random() < 0.5 else pixels
+
+
+def random_look(pixels: Tensor) -> tuple[Tensor, str]:
+    """The pixels in a random look, and the words for it."""
+    if random.random() < 0.16:
+        return sketch(pixels, random.uniform(2, 3)), "pencil"
+    words: list[str] = []
+    settings: dict[str, Any] = {}
+    if random.random() < 0.5:
+        words.append(random.choice(list(HUES)))
+        amount = random.uniform(1.2, 2.2)
+        settings["tint"] = tuple(amount * stops for stops in HUES[words[0]])
+        settings["saturation"] = random.uniform(0.3, 0.7)
+    elif random.random() < 0.1:
+        words.append("grey")
+        settings["saturation"] = 0.0
+    light = random.random()
+    if light < 0.18:
+        words.append("dim")
+        settings["white"] = random.uniform(0.25, 0.45)
+    elif light < 0.36:
+        words.append("pale")
+        settings["black"] = random.uniform(0.4, 0.6)
+    return grade(pixels, **settings), " ".join(words)
+
+
+def optimise(
+    networks: Iterable[nn.Module], loss: Callable[[int], Tensor], steps: int, rate: float
+) -> None:
+    """Muon on the matrices and kernels, which converges in fewer steps, and AdamW on the rest."""
+    matrices: dict[Tensor, Tensor] = {}
+    others = []
+    for network in networks:
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for name, weight in network.named_parameters():
+            if weight.ndim > 1 and min(weight.shape[:2]) >= 16 and "embeddings" not in name:
+                matrices[weight] = _as_matrix(weight.detach())
+            else:
+                others.append(weight)
+    optimisers = [
+        torch.optim.Muon(matrices.values(), rate, 0.02, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, rate, betas=(0.9, 0.99), weight_decay=0, fused=True),
+    ]
+    progress = trange(steps, mininterval=10)
+    average = 0.0
+    for step in progress:
+        with torch.autocast("cpu", torch.bfloat16):
+            value = loss(step)
+        value.backward()
+        nn.utils.clip_grad_norm_([*matrices, *others], 1.0)
+        for weight, matrix in matrices.items():
+            matrix.grad = None if weight.grad is None else _as_matrix(weight.grad)
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = rate * min(1, (step + 1) / 50, 2 - 2 * step / steps)
+            optimiser.step()
+        for weight in [*matrices, *others]:
+            weight.grad = None
+        average += (value.item() - average) / min(step + 1, 100)
+        progress.set_postfix(loss=average, refresh=False)
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    """A 2-D view of a channels-last kernel, since Muon takes matrices only."""
+    return weight.movedim(1, -1).flatten(1)
+
+
+def train_vae(vae: AutoencoderKL, photos: list[Image.Image], steps: int) -> None:
+    def batch(side: int, size: int) -> Tensor:
+        crops = [random_crop(photo, side) for photo in random.choices(photos, k=size)]
+        return torch.stack([random_look(crop)[0] for crop in crops]) * 2 - 1
+
+    def loss(step: int) -> Tensor:
+        pixels = batch(SIDE, 4) if step % 4 == 0 else batch(64, 12)
+        posterior = vae.encode(pixels).latent_dist
+        decoded = vae.decode(posterior.sample()).sample.float()
+        divergence = posterior.kl().float().mean() / posterior.mean[0].numel()
+        return l1_loss(decoded, pixels) + 4 * mse_loss(decoded, pixels) + 1e-3 * divergence
+
+    optimise([vae], loss, steps, 2e-3)
+    vae.requires_grad_(False)
+    spread = vae.encode(batch(SIDE, 128)).latent_dist.sample().std().item()
+    vae.register_to_config(scaling_factor=round(1 / spread, 4))
+
+
+def train_denoiser(
+    pipe: StableDiffusionPipeline, control: ControlNetModel, photos: list[Image.Image], steps: int
+) -> None:
+    unet, scheduler = pipe.unet, pipe.scheduler
+    early_text: dict[str, Tensor] = {}
+
+    def encode(prompts: list[str]) -> Tensor:
+        return pipe.encode_prompt(prompts, "cpu", 1, False)[0]
+
+    # As in SD1.5, the look must be reachable from the up blocks alone.
+    for block in [*unet.down_blocks[1:], unet.mid_block]:
+        block.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | early_text), with_kwargs=True
+        )
+
+    def loss(step: int) -> Tensor:
+        side, size = (SIDE, 12) if step % 2 or step > 0.85 * steps else (64, 32)
+        crops = [random_crop(photo, side) for photo in random.choices(photos, k=size)]
+        looks, prompts = zip(*map(random_look, crops), strict=True)
+        latents = pipe.vae.encode(torch.stack(looks) * 2 - 1).latent_dist.sample().float()
+        latents *= pipe.vae.config.scaling_factor
+        noise = torch.randn_like(latents)
+        timesteps = (torch.rand(size) ** 0.6 * 1000).long()  # High noise decides the look.
+        noisy = scheduler.add_noise(latents, noise, timesteps)
+        text = encode([prompt if random.random() < 0.9 else "" for prompt in prompts])
+        quiet = torch.rand(size, 1, 1) < 0.7
+        early_text["encoder_hidden_states"] = torch.where(quiet, encode([""]), text)
+        down = middle = None
+        if random.random() < 0.7:
+            # Another sample's words, so that the ControlNet leaves the look to the UNet.
+            hints = torch.stack(crops)
+            down, middle = control(noisy, timesteps, text.roll(1, 0), hints, return_dict=False)
+        predicted = unet(
+            noisy,
+            timesteps,
+            text,
+            down_block_additional_residuals=down,
+            mid_block_additional_residual=middle,
+        ).sample
+        return mse_loss(predicted.float(), scheduler.get_velocity(latents, noise, timesteps))
+
+    optimise([unet, control, pipe.text_encoder], loss, steps, 2e-3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=DEMO)
+    parser.add_argument("--vae-steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=3600)
+    arguments = parser.parse_args()
+    random.seed(0)
+    torch.manual_seed(0)
+    rows = sorted(list_folder(DEMO / "photos"), key=lambda row: row["key"])
+    names = [row["name"] for row in rows[HELD_OUT:]]  # `curate` holds out the smallest keys.
+    photos = [load_image(DEMO / "photos" / name).image for name in names]
+    pipe = architectures.demo(WORDS)
+    control = architectures.controlnet(pipe.unet, (16, 32, 48))
+    train_vae(pipe.vae, photos, arguments.vae_steps)
+    train_denoiser(pipe, control, photos, arguments.steps)
+    for network in (pipe.vae, pipe.unet, pipe.text_encoder, control):
+        network.to(dtype=torch.float16, memory_format=torch.contiguous_format)
+    pipe.save_pretrained(arguments.out / "backbone")
+    control.save_pretrained(arguments.out / "controlnet")
+    (arguments.out / "trained_on.json").write_text(json.dumps(sorted(names), indent=0) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""`metrics.csv`, the record of training, and the same figures in W&B."""
+
+import csv
+import math
+import resource
+import time
+import zlib
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from scadapter.configs.errors import UserError
+from scadapter.data.files import write_csv
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.training.module import Pass
+
+COLUMNS = (
+    *("step", "loss_vanilla", "loss_consistency", "grad_norm", "learning_rate"),
+    *("samples_per_second", "data_wait", "memory_gb", "sample_checksum"),
+    *("val_vanilla", "val_consistency"),
+)
+
+
+def read_metrics(path: Path) -> list[dict[str, float]]:
+    """Each row's filled cells. A last line that a kill cut short is left out."""
+    whole_lines = path.read_text().rpartition("\n")[0].splitlines()
+    rows = csv.DictReader(whole_lines)
+    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+
+
+class Logbook:
+    """Sums stay on the device between rows, so that a step need not wait for the GPU."""
+
+    def __init__(self, context: Context, start: int) -> None:
+        self.context, self.path = context, context.folder / "metrics.csv"
+        self._reset()
+        if context.team.leads:  # Steps after the checkpoint are about to be taken again.
+            rows = read_metrics(self.path) if self.path.exists() else []
+            write_csv(self.path, [COLUMNS, *(_cells(row) for row in rows if row["step"] <= start)])
+
+    def _reset(self) -> None:
+        self._values: dict[str, list[Tensor]] = {"vanilla": [], "consistency": [], "norm": []}
+        self._samples = self._checksum = 0
+        self._waited, self._began = 0.0, time.perf_counter()
+
+    def add_pass(self, batch: Pass, losses: dict[str, Tensor], waited: float) -> None:
+        for term, samples in batch._asdict().items():
+            if samples:
+                self._values[term].append(losses[term])
+                self._samples += len(samples.keys)
+                self._checksum += sum(zlib.crc32(key.encode()) for key in samples.keys)
+        self._waited += waited
+
+    def add_norm(self, norm: Tensor) -> None:
+        self._values["norm"].append(norm)
+
+    def check_finite(self, step: int) -> dict[str, float]:
+        """The means since the last row, over all ranks. Every rank must call this."""
+        means = {}
+        names = {"vanilla": "loss_vanilla", "consistency": "loss_consistency", "norm": "grad_norm"}
+        team = self.context.team
+        for term, values in self._values.items():
+            if values:
+                means[names[term]] = team.sum([torch.stack(values).mean().item()])[0] / team.size
+        for name, value in means.items():
+            if not math.isfinite(value):
+                raise UserError(
+                    f"{name} is not finite by step {step}. The checkpoints before it are kept. "
+                    "Set trainer.precision=fp32 or bf16 and run again, or lower "
+                    "adapter.learning_rate."
+                )
+        return means
+
+    def close_row(self, step: int, learning_rate: float) -> dict[str, float]:
+        """Every rank must call this."""
+        team, row = self.context.team, self.check_finite(step)
+        seconds = time.perf_counter() - self._began
+        samples, checksum, waited = team.sum([self._samples, self._checksum, self._waited])
+        return row | {
+            "learning_rate": learning_rate,
+            "samples_per_second": samples / seconds,
+            "data_wait": waited / team.size / seconds,  # A share of the time.
+            "memory_gb": _peak_memory(team.device) / 1e9,
+            "sample_checksum": checksum % 1e9,  # Equal in runs that saw the same samples.
+        }
+
+    def write(self, step: int, row: dict[str, float]) -> None:
+        if self.context.team.leads:
+            with self.path.open("a", newline="") as file:
+                csv.writer(file).writerow(_cells(row | {"step": step}))
+            self.context.tracker.log(row, step)
+        self._reset()
+
+
+def _cells(row: dict[str, float]) -> list[float | None]:
+    """Numbers, not text, to which `write_csv` would add an apostrophe if they were negative."""
+    values = (row.get(name) for name in COLUMNS)
+    return [int(v) if v is not None and v == int(v) else v and float(f"{v:.7g}") for v in values]
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,5 @@
+import sys
+
+from scadapter.cli import main
+
+sys.exit(main())

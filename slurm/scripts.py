@@ -1,0 +1,114 @@
+"""The job script of each stage."""
+
+import hashlib
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from scadapter.configs.cluster import Cluster, Resources
+from scadapter.configs.errors import UserError
+from scadapter.configs.schema import Recipe
+from scadapter.pipelines.running.graph import Stage
+
+RECIPE = "slurm/recipe.yaml"  # What the jobs read, whatever becomes of the user's own file.
+
+
+class Script(NamedTuple):
+    name: str  # The stage's, with "-parts" for its array.
+    job_name: str
+    text: str
+
+
+def adapter_layout(recipe: Recipe, cluster: Cluster) -> tuple[int, int]:
+    """Nodes, and processes on each. The recipe's own values come before the cluster file's."""
+    resources = cluster.resources("adapter")
+    return recipe.trainer.nodes or resources.nodes, recipe.trainer.devices or resources.gpus or 1
+
+
+def job_prefix(run: Path) -> str:
+    """Jobs are found again by name, so none is lost if `submit` is killed before it records one."""
+    digest = hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '_', run.name)[:16]}.{digest}."
+
+
+def stage_scripts(
+    recipe: Recipe, run: Path, cluster: Cluster, stage: Stage, flags: Sequence[str] = ()
+) -> list[Script]:
+    """An array shares a split stage's work. One job after it does any rest, and finishes."""
+    resources = cluster.resources(stage.name)
+    nodes, tasks = adapter_layout(recipe, cluster) if stage.kind == "together" else (1, 1)
+    # One task starts a process for each GPU of a split stage. Other tasks use one GPU each.
+    devices = max(1, resources.gpus) if stage.kind == "split" else tasks
+    command = [sys.executable, "-m", "scadapter", "run", str(run / RECIPE), "--out", str(run)]
+    command += [
+        "--only",
+        stage.name,
+        *flags,
+        f"trainer.nodes={nodes}",
+        f"trainer.devices={devices}",
+    ]
+    names = [f"{stage.name}-parts"] if stage.kind == "split" and resources.array > 1 else []
+    scripts = []
+    for name in [*names, stage.name]:
+        is_array = name != stage.name
+        options = {
+            "job-name": job_prefix(run) + name,
+            # Relative to --chdir, because SLURM would expand any % in the run's own path.
+            "chdir": str(run),
+            "output": f"slurm/logs/{name}-{'%A_%a' if is_array else '%j'}.log",
+            "array": f"0-{resources.array - 1}" if is_array else None,
+            "nodes": str(nodes),
+            "ntasks-per-node": str(tasks),
+        }
+        text = _template().render(
+            options=_given(options) | _requests(resources, devices),
+            setup=resources.setup,
+            env=resources.env,
+            command=command,
+            part=f' --part "$SLURM_ARRAY_TASK_ID/{resources.array}"' if is_array else "",
+        )
+        scripts.append(Script(name, job_prefix(run) + name, text))
+    return scripts
+
+
+def _requests(resources: Resources, devices: int) -> dict[str, str | None]:
+    gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(devices)]))
+    asked = {
+        "cpus-per-task": str(resources.cpus),
+        "gres": gres if resources.gpus else None,
+        "mem": resources.memory and resources.memory.removesuffix("B"),
+        "time": resources.time,
+        "partition": resources.partition,
+        "account": resources.account,
+        "qos": resources.qos,
+        "constraint": resources.constraint,
+        "signal": f"USR1@{resources.warning_seconds}",
+        "open-mode": "append",  # A requeued job keeps its log.
+        "kill-on-invalid-dep": "yes",  # A failed stage leaves no job pending for ever.
+    }
+    return _given(asked) | {"requeue": None} | resources.sbatch
+
+
+def _given(options: dict[str, str | None]) -> dict[str, str | None]:
+    return {option: value for option, value in options.items() if value is not None}
+
+
+def _directive(value: str) -> str:
+    """sbatch reads its own lines, not the shell: it knows quotes and backslashes, and no `$`."""
+    if "\n" in value or "\r" in value:
+        raise UserError(f"SLURM cannot take {value!r}, which has a line break in it.")
+    if re.fullmatch(r"[\w%@:./,=+-]+", value):
+        return value
+    return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"quote": shlex.quote, "directive": _directive}
+    return environment.from_string(Path(__file__).with_name("job.sbatch").read_text())

@@ -1,0 +1,168 @@
+"""Queue the stages of a run that are neither finished nor already queued, as a chain of jobs."""
+
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from scadapter.configs.cluster import Cluster
+from scadapter.configs.errors import UserError
+from scadapter.configs.loading import dump_recipe
+from scadapter.configs.schema import Recipe
+from scadapter.data.files import write_bytes
+from scadapter.data.sources.source import find_source
+from scadapter.pipelines.running.folder import (
+    CONFIG,
+    adopt,
+    check_folder,
+    differs_from_saved,
+    save_recipe,
+)
+from scadapter.pipelines.running.graph import STAGES
+from scadapter.pipelines.running.inputs import fetch_models
+from scadapter.pipelines.running.locks import lock
+from scadapter.pipelines.running.records import Standing, refuse_stale, survey
+from scadapter.pipelines.training.layout import split_batch
+from scadapter.slurm.queue import call, queued_jobs, record_job
+from scadapter.slurm.scripts import RECIPE, Script, adapter_layout, job_prefix, stage_scripts
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Submission:
+    recipe: Recipe
+    run: Path
+    cluster: Cluster
+    discard_stale: bool = False
+
+    @property
+    def processes(self) -> int:
+        nodes, tasks = adapter_layout(self.recipe, self.cluster)
+        return nodes * tasks
+
+    def describe(self) -> str:
+        """Shell commands that write the job scripts and submit them. Nothing is done."""
+        scripts = self._scripts(self._survey(), ["--discard-stale"] * self.discard_stale)
+        if not scripts:
+            return "# Every stage is finished."
+        blocks = [
+            "set -e\nmkdir -p " + shlex.quote(str(self.run / "slurm" / "logs")),
+            _here_document(self.run / RECIPE, dump_recipe(self.recipe)),
+        ]
+        for number, script in enumerate(scripts):
+            after = ' --dependency="afterok:${job%%;*}"' if number else ""
+            submit = f"job=$(sbatch --parsable{after} {shlex.quote(str(self._path(script)))})"
+            blocks.append(f"{_here_document(self._path(script), script.text)}\n{submit}")
+        return "\n\n".join(blocks)
+
+    def submit(self) -> None:
+        # Whatever can fail now, and not in a job hours later, does so before anything is queued.
+        unfinished = [s.stage for s in self._survey() if s.state != "finished"]
+        queued_jobs()
+        if STAGES[0] in unfinished:
+            find_source(self.recipe.curate.source)
+        fetch_models(self.recipe, unfinished)
+        with lock(self.run, "submit", wait=True):
+            queued = self._queued()
+            if queued:
+                self._refuse_change(queued)
+                standings = self._survey()
+            else:
+                with lock(self.run, "run"):
+                    standings = self._survey()
+                    adopt(self.recipe, self.run, standings, self.discard_stale)
+                    save_recipe(self.recipe, self.run)
+                    write_bytes(self.run / RECIPE, dump_recipe(self.recipe).encode())
+            self._queue(self._scripts(standings), queued)
+        if not unfinished:
+            log.info("Every stage is finished.")
+
+    def check(self) -> None:
+        """Ask SLURM whether it would take each job."""
+        for script in self._scripts(survey(self.recipe, self.run, ())):
+            try:
+                call("sbatch", "--test-only", script=script.text)
+            except UserError as error:
+                raise UserError(f"SLURM refuses the job {script.name}. {error}") from None
+
+    def _queue(self, scripts: list[Script], queued: dict[str, str]) -> None:
+        (self.run / "slurm" / "logs").mkdir(parents=True, exist_ok=True)
+        earlier, rewire = None, False
+        for script in scripts:
+            job = queued.get(script.job_name)
+            if job and rewire:  # Its own parent is gone, so SLURM is about to cancel it.
+                call("scancel", job)
+                job = None
+            if job:
+                log.info("%s: already queued as job %s.", script.name, job)
+            elif script.name.endswith("-parts") and self._only_finishing_is_left(script, queued):
+                continue
+            else:
+                job, rewire = self._sbatch(script, earlier), True
+                log.info("%s: queued as job %s.", script.name, job)
+            record_job(self.run, script.name, job)
+            earlier = job
+
+    def _sbatch(self, script: Script, after: str | None) -> str:
+        write_bytes(self._path(script), os.fsencode(script.text))
+        dependency = [f"--dependency=afterok:{after}"] if after else []
+        try:
+            return call("sbatch", "--parsable", *dependency, str(self._path(script))).split(";")[0]
+        except UserError as error:
+            raise UserError(
+                f"SLURM refuses the job {script.name}. {error}\nChange the cluster file and submit "
+                "again. Jobs that are queued already stay so."
+            ) from None
+
+    def _only_finishing_is_left(self, array: Script, queued: dict[str, str]) -> bool:
+        """The job after an array does whatever the array has left undone."""
+        job = queued.get(array.job_name.removesuffix("-parts"))
+        if not job:
+            return False
+        reason = call("squeue", "--noheader", f"--jobs={job}", "--format=%r")
+        return reason != "DependencyNeverSatisfied"
+
+    def _survey(self) -> list[Standing]:
+        check_folder(self.recipe, self.run)
+        split_batch(self.recipe, self.processes)
+        standings = survey(self.recipe, self.run, STAGES)
+        if not self.discard_stale:
+            refuse_stale(standings)
+        return standings
+
+    def _scripts(self, standings: list[Standing], flags: Sequence[str] = ()) -> list[Script]:
+        return [
+            script
+            for standing in standings
+            if standing.state != "finished"
+            for script in stage_scripts(self.recipe, self.run, self.cluster, standing.stage, flags)
+        ]
+
+    def _queued(self) -> dict[str, str]:
+        """By job name, the id of this run's job that is waiting or running."""
+        return {
+            name: job
+            for name, jobs in queued_jobs().items()
+            if name.startswith(job_prefix(self.run))
+            for job in jobs
+        }
+
+    def _refuse_change(self, queued: dict[str, str]) -> None:
+        if not (self.run / CONFIG).exists() or differs_from_saved(self.recipe, self.run):
+            raise UserError(
+                f"Jobs of {self.run} are queued with other settings. Wait for them, or stop them "
+                f"first: scancel {' '.join(queued.values())}"
+            )
+
+    def _path(self, script: Script) -> Path:
+        return self.run / "slurm" / f"{script.name}.sbatch"
+
+
+def _here_document(path: Path, text: str) -> str:
+    end = "END"
+    while end in text.splitlines():
+        end += "_"
+    return f"cat > {shlex.quote(str(path))} <<'{end}'\n{text}{end}"
