@@ -27,8 +27,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 would read a time limit of 12:00:00 as 43200, and 010 as 8. The schema reads numbers.
-for _tag in ("int", "float"):
+# YAML 1.1 would read a time limit of 12:00:00 as 43200, 010 as 8 and `no` as false.
+# All values stay text, for the schema to read.
+for _tag in ("int", "float", "bool", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 

@@ -19,9 +19,7 @@ class Section(BaseModel):
 
 
 def _number(value: Any) -> Any:
-    """YAML 1.1 reads `1e5` as text, and `yes` as a value that would pass for 1."""
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
+    """pydantic reads `1e5` as a float, but not as a whole number."""
     if isinstance(value, str) and "e" in value.lower():
         with contextlib.suppress(ValueError):
             return float(value)

@@ -22,8 +22,8 @@ MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP")
 
 pillow_heif.register_heif_opener()
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.simplefilter("error", Image.DecompressionBombWarning)
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns at this, and refuses twice as many.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class BadSampleError(Exception):
@@ -73,7 +73,7 @@ def decode_image(source: Path | bytes, short_side: int | None = None) -> Decoded
             if short_side:
                 image.draft(None, (short_side, short_side))  # JPEG decodes at 1/2, 1/4 or 1/8.
             result = as_srgb(image, short_side)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError:
         raise BadSampleError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Image.UnidentifiedImageError:
         raise BadSampleError("not an image") from None

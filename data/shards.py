@@ -87,13 +87,16 @@ class Shards:
             ]
             index = ShardIndex(partial.stat().st_size, file_sha256(partial), samples, payloads)
             index.notes = notes or {}
-            self._index(name).unlink(missing_ok=True)
+            self.forget(name)
         if self.remote and self.remote.uploads and name.startswith(TRAIN):
             self.remote.upload(self._tar(name), f"{self.folder.name}/{name}.tar")
             self._tar(name).unlink()
             index.uploaded = True
         write_json(self._index(name), vars(index), indent=None)
         self.index.cache_clear()
+
+    def forget(self, name: str) -> None:
+        self._index(name).unlink(missing_ok=True)
 
     def is_written(self, name: str) -> bool:
         if not self._index(name).exists():

@@ -44,7 +44,8 @@ class Clip:
         pixels = transforms.resize(pixels.to(self.device, torch.float32), [max(size)], bicubic)
         pixels = transforms.center_crop(pixels.clamp(0, 1), size)
         mean, std = self._preprocess["mean"], self._preprocess["std"]
-        return self._visual(transforms.normalize(pixels, mean, std))
+        pixels = transforms.normalize(pixels, mean, std)
+        return self._visual(pixels.contiguous(memory_format=torch.channels_last))
 
     def features(self, pixels: Tensor) -> Features:
         grey = transforms.rgb_to_grayscale(pixels, num_output_channels=3)

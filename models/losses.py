@@ -13,7 +13,8 @@ from scadapter.models.backbone import Backbone, Text
 @torch.no_grad()
 def encode_moments(vae: AutoencoderKL, pixels: Tensor) -> Tensor:
     """The VAE posterior's mean and standard deviation, scaled for the UNet: (B, 2C, h, w)."""
-    posterior = vae.encode((pixels * 2 - 1).to(vae.device, vae.dtype)).latent_dist
+    inputs = (pixels * 2 - 1).to(vae.device, vae.dtype, memory_format=torch.channels_last)
+    posterior = vae.encode(inputs).latent_dist
     return torch.cat([posterior.mean, posterior.std], 1).float() * vae.config.scaling_factor
 
 

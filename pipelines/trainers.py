@@ -82,16 +82,21 @@ class Predictor(lightning.LightningModule):
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context = context
+        self._results: list[Any] = []
 
     def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
         stopping.check()
 
+    def on_predict_batch_end(self, outputs: Any, *_: Any, **__: Any) -> None:
+        self._results.append(outputs)
+
     def over(self, items: Sequence[Item], load: Callable[[Item], Any]) -> list[Any]:
         """`predict_step` of each loaded item."""
-        if not items:
-            return []
-        trainer = Trainer(self.context.team.device)
-        return list(trainer.predict(self, Loader(self.context, items, load)) or [])
+        self._results = []
+        if items:  # Lightning's own collecting would search every byte of a result for tensors.
+            loader = Loader(self.context, items, load)
+            Trainer(self.context.team.device).predict(self, loader, return_predictions=False)
+        return self._results
 
 
 def in_batches(

@@ -3,11 +3,11 @@
 #SBATCH --{{ option }}{{ "" if value is none else "=" + value | directive }}
 {% endfor %}
 
-{% for line in setup %}
-{{ line }}
-{% endfor %}
 {% for name, value in env.items() %}
 export {{ name }}={{ value | quote }}
+{% endfor %}
+{% for line in setup %}
+{{ line }}
 {% endfor %}
 # On the warning signal or SIGTERM, scadapter saves and requeues the job. This shell must outlive it.
 trap : TERM USR1

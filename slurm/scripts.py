@@ -45,7 +45,7 @@ def stage_scripts(
     nodes, tasks = adapter_layout(recipe, cluster) if stage.kind == "together" else (1, 1)
     # One task starts a process for each GPU of a split stage. Other tasks use one GPU each.
     devices = max(1, resources.gpus) if stage.kind == "split" else tasks
-    command = [sys.executable, "-m", "scadapter", "run", str(run / RECIPE), "--out", str(run)]
+    command = [sys.executable, "-P", "-m", "scadapter", "run", str(run / RECIPE), "--out", str(run)]
     command += [
         "--only",
         stage.name,
@@ -59,9 +59,7 @@ def stage_scripts(
         is_array = name != stage.name
         options = {
             "job-name": job_prefix(run) + name,
-            # Relative to --chdir, because SLURM would expand any % in the run's own path.
-            "chdir": str(run),
-            "output": f"slurm/logs/{name}-{'%A_%a' if is_array else '%j'}.log",
+            "output": f"{_literal(run)}/slurm/logs/{name}-{'%A_%a' if is_array else '%j'}.log",
             "array": f"0-{resources.array - 1}" if is_array else None,
             "nodes": str(nodes),
             "ntasks-per-node": str(tasks),
@@ -93,6 +91,15 @@ def _requests(resources: Resources, devices: int) -> dict[str, str | None]:
         "kill-on-invalid-dep": "yes",  # A failed stage leaves no job pending for ever.
     }
     return _given(asked) | {"requeue": None} | resources.sbatch
+
+
+def _literal(run: Path) -> str:
+    """In a log's name, SLURM expands `%`, and takes a backslash as an order to expand nothing."""
+    if "\\" in str(run):
+        raise UserError(
+            f"SLURM cannot write logs under {run}, which has a backslash. Change --out."
+        )
+    return str(run).replace("%", "%%")
 
 
 def _given(options: dict[str, str | None]) -> dict[str, str | None]:

@@ -45,7 +45,8 @@ def _csv_rows(lines: Iterator[str], location: str, required: str) -> Iterator[Ro
     above, delimiter, headers = _find_header(lines, location, required)
     slots = {name: headers.index(header) for name, header in named_columns(headers).items()}
     width = max(slot for slot, header in enumerate(headers) if header.strip()) + 1
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    # Unless it is strict, a quote that is never closed swallows the rows after it.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]

@@ -44,7 +44,7 @@ def launch(arguments: Sequence[str], count: int) -> int:
     environment = defaults | dict(os.environ) | {key: str(value) for key, value in shared.items()}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "scadapter", *arguments],
+            [sys.executable, "-P", "-m", "scadapter", *arguments],
             env=environment | {"MASTER_ADDR": "127.0.0.1", "RANK": rank, "LOCAL_RANK": rank},
         )
         for rank in map(str, range(count))

@@ -122,7 +122,8 @@ class Tracker:
             try:
                 self._run = init("online") if is_logged_in() else None
             except wandb.errors.Error:
-                reason = "W&B cannot be reached"
+                reason = "W&B cannot be reached, or refuses the login"
+                wandb.teardown()  # Its service would hold on to the run's id.
         if not self._run:
             self._run = init("offline")
             if run not in _announced:

@@ -36,8 +36,7 @@ def work(context: Context) -> None:
 def finish(context: Context) -> dict[str, Any]:
     settings, shards = context.recipe.curate, context.shards()
     names = list(map(_name, range(Plan(context.folder, settings).shards)))
-    reasons = _list_skipped(context, names)
-    _hold_out_and_deduplicate(shards, names, settings, reasons)
+    _hold_out_and_deduplicate(shards, names, settings, _list_skipped(context, names))
     reasons = _list_skipped(context, names)
     shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
     if reasons:
@@ -89,13 +88,22 @@ def _check_failures(skipped: Iterable[Skipped], attempted: int, settings: Curate
 
 
 def _list_skipped(context: Context, names: list[str]) -> Counter[str]:
-    skipped, attempted, shards = [], 0, context.shards()
+    skipped, failing, attempted, shards = [], [], 0, context.shards()
     for name in names:
         index = shards.read_index(name)
-        skipped += [Skipped(*entry) for entry in index.notes["skipped"]]
-        attempted += len(index.samples) + index.notes.get("held_out", 0)
+        own = [Skipped(*entry) for entry in index.notes["skipped"]]
+        count = len(index.samples) + index.notes.get("held_out", 0) + len(own)
+        skipped += own
+        attempted += count
+        if sum(entry.broken for entry in own) > context.recipe.curate.max_failure_rate * count:
+            failing.append(name)
     write_csv(context.folder / "skipped.csv", [("name", "reason"), *(row[:2] for row in skipped)])
-    _check_failures(skipped, attempted + len(skipped), context.recipe.curate)
+    try:
+        _check_failures(skipped, attempted, context.recipe.curate)
+    except UserError:
+        for name in failing:  # Shards too small to be judged alone. The next run tries them again.
+            shards.forget(name)
+        raise
     return Counter(entry.reason for entry in skipped)
 
 

@@ -57,15 +57,17 @@ def _tiny_clip(folder: Path) -> None:
 
 
 def _resnet18(folder: Path) -> None:
-    """ImageNet's ResNet-18 in CLIP's place. The projector is the identity, the text tower noise."""
+    """ImageNet's ResNet-18 in CLIP's place. The projector is the identity, the text tower noise.
+
+    Its last stage is left off. That one has learnt to ignore colour and light, which CLIP has not.
+    """
     source = hub.locate(RESNET, hub.Layout("a timm model", "config.json", ("model.safetensors",)))
-    vision = {"timm_model_name": "resnet18", "timm_proj": "linear", "image_size": 128}
-    config: dict[str, Any] = {"embed_dim": 512, "vision_cfg": vision, "text_cfg": _TINY_TEXT}
+    stages = {"layers": (2, 2, 2, 0), "channels": (64, 128, 256, 256)}
+    vision = {"timm_model_name": "resnet18", "timm_model_kwargs": stages, "image_size": 128}
+    config: dict[str, Any] = {"embed_dim": 256, "vision_cfg": vision, "text_cfg": _TINY_TEXT}
     model = open_clip.CLIP(**config)
     weights = load_file(source / "model.safetensors")
-    model.visual.trunk.load_state_dict(
-        {k: v for k, v in weights.items() if not k.startswith("fc.")}
-    )
+    model.visual.trunk.load_state_dict({k: weights[k] for k in model.visual.trunk.state_dict()})
     torch.nn.init.eye_(model.visual.head.proj.weight)
     trained_with = json.loads((source / "config.json").read_bytes())["pretrained_cfg"]
     preprocess = {key: trained_with[key] for key in ("mean", "std")}

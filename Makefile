@@ -1,0 +1,42 @@
+# Each target sets up .venv first. PYTHON names the interpreter for it (3.11 or newer).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test test-slurm lint wheel-check full-size faults bench-data
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/scadapter run demo $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+test-slurm: $(INSTALLED)
+	$(BIN)/pytest -m slurm $(ARGS)
+
+full-size: $(INSTALLED)
+	$(BIN)/pytest -m full_size $(ARGS)
+
+faults: $(INSTALLED)
+	$(BIN)/pytest -m faults -s $(ARGS)
+
+bench-data: $(INSTALLED)
+	$(BIN)/python benchmarks/data_scale.py $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy benchmarks
+	$(BIN)/lint-imports
+
+wheel-check: $(INSTALLED)
+	bash .ci/wheel-check $(abspath $(BIN))/python

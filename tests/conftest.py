@@ -1,0 +1,67 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Set before any library reads them, and inherited by every process that a test starts."""
+    if config.option.markexpr == "full_size":
+        return
+    home = tempfile.mkdtemp(prefix="scadapter-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "HF_"))]:
+        del os.environ[name]
+    os.environ |= {"HF_HOME": home, "HF_HUB_OFFLINE": "1", "NETRC": f"{home}/no-netrc"}
+    # One thread in every process, so that all of them round alike.
+    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def _finished(name, factory):
+    from tests.support.runs import run
+
+    folder = factory.mktemp("runs") / name
+    run(folder, recipe=name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smoke(tmp_path_factory):
+    """A finished run of `smoke`. Tests that write take a copy."""
+    return _finished("smoke", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def smoke_xl(tmp_path_factory):
+    return _finished("smoke-xl", tmp_path_factory)
+
+
+@pytest.fixture(params=["smoke", "smoke_xl"])
+def either_run(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def copied(smoke, tmp_path):
+    return shutil.copytree(smoke, tmp_path / "run")
+
+
+@pytest.fixture
+def untrained(copied):
+    """A run that is finished up to `extractor`."""
+    for stage in ("adapter", "export", "evaluate"):
+        shutil.rmtree(copied / stage)
+    return copied
+
+
+@pytest.fixture
+def server():
+    from tests.support.server import Server
+
+    with Server() as running:
+        yield running

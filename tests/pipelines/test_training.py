@@ -1,0 +1,306 @@
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from scadapter.configs.loading import load_recipe
+from scadapter.data.schedule import Schedule
+from scadapter.pipelines.running import stopping
+from scadapter.pipelines.running.records import list_checkpoints
+from scadapter.pipelines.stages import adapter as stage
+from scadapter.pipelines.training.checkpoints import load_checkpoint
+from scadapter.pipelines.training.layout import split_batch
+from scadapter.pipelines.training.logbook import read_metrics
+from scadapter.pipelines.training.module import Frozen, LossScale
+from scadapter.pipelines.training.supervisor import Supervisor
+from tests.support.runs import (
+    QUIET,
+    cli,
+    command,
+    context_of,
+    refused,
+    run,
+    start,
+    steps_logged,
+    wait_for,
+    weight_gap,
+)
+
+ONLY = ("--only", "adapter")
+NO_DROPS = [f"adapter.drop_{what}=0" for what in ("text", "content", "style")]
+TWO_ZERO_RANKS = ("trainer.strategy=deepspeed", "trainer.devices=2")
+
+
+def parts(folder, *overrides):
+    context = context_of(folder, "adapter", *overrides)
+    module = stage.build_module(context)
+    batches = stage.build_batches(context, module.frozen)
+    settings = context.recipe.adapter
+    schedule = Schedule(batches.images.shards, batches.renderings, context.buckets, settings, 0)
+    return module, batches, schedule
+
+
+def first_batches(batches, schedule):
+    vanilla, triplets = schedule.samples(int(schedule.fires.argmax()), range(4))
+    return batches.vanilla(vanilla, range(4)), batches.consistency(triplets, range(4))
+
+
+def column(folder, name):
+    return [row.get(name) for row in read_metrics(folder / "adapter/metrics.csv")]
+
+
+def assert_same_training(folder, straight):
+    assert weight_gap(folder, straight) < 1e-5
+    assert column(folder, "step") == list(range(1, 13))
+    assert column(folder, "sample_checksum") == column(straight, "sample_checksum")
+    for name in ("loss_vanilla", "loss_consistency", "grad_norm", "val_consistency"):
+        ours, theirs = ([value or 0 for value in column(f, name)] for f in (folder, straight))
+        assert ours == pytest.approx(theirs, rel=1e-3), name
+
+
+def test_cached_and_live_losses_agree(either_run):
+    losses = []
+    for features in ("cached", "live"):
+        module, batches, schedule = parts(either_run, f"adapter.features={features}")
+        both = first_batches(batches, schedule)
+        assert ("pixels" in both[0].target) == (features == "live")
+        losses.append([module.frozen.loss(module.adapter, batch) for batch in both])
+    assert_close(*losses, atol=1e-4, rtol=0)
+
+
+def test_every_trained_weight_gets_a_gradient_from_each_term(either_run):
+    module, batches, schedule = parts(either_run, *NO_DROPS)
+    for batch in first_batches(batches, schedule):
+        module.zero_grad()
+        module.frozen.loss(module.adapter, batch).mean().backward()
+        assert [name for name, w in module.named_parameters() if not w.grad.any()] == []
+
+
+def test_no_frozen_weight_moves_and_every_trained_one_does(untrained, monkeypatch):
+    built, build = [], stage.build_module
+    monkeypatch.setattr(stage, "build_module", lambda c: built.append(build(c)) or built[-1])
+    run(untrained, *ONLY, "adapter.features=live", "adapter.weight_decay=0")
+    fresh = build(context_of(untrained, "adapter"))
+
+    def frozen(module):
+        pipe, encoders = module.frozen.backbone.pipe, module.frozen.encoders
+        networks = (pipe.unet, pipe.text_encoder, encoders.vae, encoders.clip._visual)
+        return [*(network.state_dict() for network in networks), module.frozen.extractors]
+
+    assert_close(frozen(built[0]), frozen(fresh), atol=0, rtol=0)
+    trained = built[0].state_dict()
+    assert not any(
+        torch.equal(weight, trained[name]) for name, weight in fresh.state_dict().items()
+    )
+
+
+def test_the_consistency_loss_depends_on_i_t_i_s_and_i_c(smoke):
+    module, batches, schedule = parts(smoke, *NO_DROPS)
+    _, batch = first_batches(batches, schedule)
+
+    def changes(**replaced):
+        losses = [
+            module.frozen.loss(module.adapter, b) for b in (batch, batch._replace(**replaced))
+        ]
+        return not torch.equal(*losses)
+
+    assert changes(target=batch.target | {"moments": batch.target["moments"].roll(1, 0)})
+    assert changes(references=batch.references[::-1])
+    assert changes(content=batch.content | {"grey": batch.content["grey"].roll(1, 0)})
+    # The condition must not see I_T, or the model would copy it.
+    assert not changes(target=batch.target | {"grey": 0 * batch.target["grey"]})
+
+
+def test_the_consistency_term_fires_on_30_percent_of_steps(smoke):
+    schedule = parts(smoke, "adapter.steps=3000")[2]
+    fired = [bool(schedule.samples(step, range(1)).consistency) for step in range(3000)]
+    assert sum(fired) / 3000 == pytest.approx(0.3, abs=0.025)
+    assert [loss is not None for loss in column(smoke, "loss_consistency")] == fired[:12]
+
+
+def test_the_three_drops_are_5_percent_each_and_independent(smoke):
+    _, batches, schedule = parts(smoke)
+    batch = batches.vanilla(schedule.samples(0, range(1)).vanilla * 3000, range(3000))
+    text = torch.tensor([not prompt for prompt in batch.prompts])
+    drops = torch.stack([text, batch.draws["drop_content"], batch.draws["drop_style"]]).float()
+    assert_close(drops.mean(1), torch.full((3,), 0.05), atol=0.012, rtol=0)
+    assert_close(drops.corrcoef(), torch.eye(3), atol=0.07, rtol=0)
+
+
+def test_a_batch_has_one_bucket_and_an_epoch_every_image_once(smoke_xl):
+    _, batches, schedule = parts(smoke_xl, "adapter.steps=40")
+    seen = {}
+    for step in range(40):
+        batch = batches.vanilla(schedule.samples(step, range(4)).vanilla, range(4))
+        (size,) = {tuple(frame[4:].tolist()) for frame in batch.target["frame"]}
+        assert batch.target["moments"].shape[-2:] == (size[0] // 4, size[1] // 4)
+        seen.setdefault(size, []).extend(batch.keys)
+    assert len(seen) > 1
+    assert sum(len(set(keys)) for keys in seen.values()) == 20
+    assert all(len(set(keys[: len(set(keys))])) == len(set(keys)) for keys in seen.values())
+
+
+def test_renderings_join_the_vanilla_stream_by_their_share(smoke):
+    schedule = parts(smoke, "adapter.steps=100", "adapter.rendering_share=0.25")[2]
+    assert sum(hasattr(schedule.samples(n, range(1)).vanilla[0], "style") for n in range(100)) == 25
+
+
+@pytest.mark.parametrize(("processes", "size", "passes"), [(1, 8, 8), (4, 8, 2), (16, 4, 1)])
+def test_accumulation_follows_from_the_global_batch(processes, size, passes):
+    layout = split_batch(load_recipe("sd15", ["trainer.batch_size=10"]), processes)
+    assert layout == (size, passes)
+    slots = [s for rank in range(processes) for n in range(passes) for s in layout.slots(rank, n)]
+    assert slots == list(range(64))
+
+
+def test_accumulation_workers_and_checkpointing_change_nothing(smoke, untrained):
+    settings = ["trainer.batch_size=1", "trainer.workers=2", "trainer.gradient_checkpointing=true"]
+    run(untrained, *ONLY, *settings)
+    assert_same_training(untrained, smoke)
+    assert column(smoke, "learning_rate")[:5] == pytest.approx([2.5e-5, 5e-5, 7.5e-5, 1e-4, 1e-4])
+
+
+def test_two_deepspeed_ranks_match_one_process(smoke, untrained):
+    run(untrained, *ONLY, *TWO_ZERO_RANKS, "trainer.batch_size=1")
+    assert_same_training(untrained, smoke)
+
+
+def test_torchrun_takes_every_stage_through_ddp(smoke, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher += [f"--master-port={20000 + os.getpid() % 10000}"]
+    arguments = [sys.executable, *launcher, *command(tmp_path)[1:]]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(arguments, capture_output=True, text=True, env=environment, check=False)
+    assert "on ddp; a batch is 2 processes" in result.stderr
+    assert result.returncode == 0, result.stderr
+    assert_same_training(tmp_path, smoke)
+
+
+def stop_after(monkeypatch, step):
+    after = Supervisor._after_step
+
+    def signalling(supervisor):
+        if supervisor.step + 1 == step:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return after(supervisor)
+
+    monkeypatch.setattr(Supervisor, "_after_step", signalling)
+
+
+def stopped_at(folder, step, monkeypatch, *overrides):
+    with monkeypatch.context() as patch:
+        stop_after(patch, step)
+        code, output = cli("run", "smoke", "--out", folder, QUIET, *ONLY, *overrides)
+    assert (code, max(list_checkpoints(folder / "adapter"))) == (stopping.EXIT_CODE, step), output
+
+
+def test_stopped_on_one_process_and_resumed_on_two_deepspeed_ranks(smoke, untrained, monkeypatch):
+    stopped_at(untrained, 5, monkeypatch)
+    run(untrained, *ONLY, *TWO_ZERO_RANKS)
+    assert_same_training(untrained, smoke)
+
+
+def test_stopped_on_two_deepspeed_ranks_and_resumed_on_one_process(smoke, untrained):
+    """SIGTERM goes to every process, the loaders' workers too, as it does under SLURM."""
+    process = start(untrained, *ONLY, *TWO_ZERO_RANKS, "trainer.workers=1", "adapter.steps=500")
+    wait_for(lambda: steps_logged(untrained) >= 2 or process.poll() is not None)
+    os.killpg(process.pid, signal.SIGTERM)
+    output = process.communicate()[0]
+    assert process.returncode == stopping.EXIT_CODE, output
+    assert max(list_checkpoints(untrained / "adapter")) == steps_logged(untrained) < 12
+    run(untrained, *ONLY)
+    assert_same_training(untrained, smoke)
+
+
+def test_ema_is_the_running_average_is_exported_and_resumes_exactly(
+    untrained, monkeypatch, tmp_path
+):
+    ema = ["adapter.ema_decay=0.5", "adapter.checkpoint_every=1"]
+    resumed = shutil.copytree(untrained, tmp_path / "resumed")
+    run(untrained, *ONLY, *ema)
+    stopped_at(resumed, 7, monkeypatch, *ema)
+    run(resumed, *ONLY, *ema)
+    assert weight_gap(resumed, untrained) == 0
+    checkpoints = list_checkpoints(untrained / "adapter")
+    assert list(checkpoints) == [10, 11, 12]
+    before, last = load_checkpoint(checkpoints[11]), load_checkpoint(checkpoints[12])
+    expected = {k: (v + last.part("weights")[k]) / 2 for k, v in before.part("ema").items()}
+    exported = load_file(untrained / "adapter/weights.safetensors")
+    assert_close(exported, expected, atol=1e-7, rtol=1e-7)
+    assert len(last.tensors) == 4 * len(exported)  # Nothing frozen is in a checkpoint.
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + bytes(9)])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(smoke, untrained, monkeypatch, damage):
+    stopped_at(untrained, 6, monkeypatch)
+    newest = list_checkpoints(untrained / "adapter")[6]
+    newest.write_bytes(damage(newest.read_bytes()))
+    output = run(untrained, *ONLY)
+    assert f"{newest} is damaged" in output
+    assert "from step 4" in output
+    assert weight_gap(untrained, smoke) == 0
+
+
+def test_a_non_finite_loss_stops_the_run_and_is_never_saved(smoke, untrained, monkeypatch):
+    loss = Frozen.loss
+    with monkeypatch.context() as patch:
+        poison = lambda: math.nan if steps_logged(untrained) else 1  # noqa: E731
+        patch.setattr(Frozen, "loss", lambda *arguments: loss(*arguments) * poison())
+        assert "loss_vanilla is not finite by step 8" in refused(
+            untrained, "adapter.log_every=5", "adapter.validate_every=99"
+        )
+    assert list(list_checkpoints(untrained / "adapter")) == [4]
+    run(untrained)
+    assert weight_gap(untrained, smoke) == 0
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_keeps_clip_and_the_adapter_in_fp32_under_deepspeed(
+    precision, smoke, untrained, monkeypatch
+):
+    dtypes, loss = set(), Frozen.loss
+
+    def spy(frozen, adapter, batch):
+        seen = (
+            frozen.condition(batch).own_style,
+            frozen.encoders.clip.projector,
+            *adapter.parameters(),
+        )
+        dtypes.add((frozen.backbone.unet.dtype, *{tensor.dtype for tensor in seen}))
+        return loss(frozen, adapter, batch)
+
+    monkeypatch.setattr(Frozen, "loss", spy)
+    settings = ["trainer.strategy=deepspeed", "adapter.features=live", "adapter.steps=4"]
+    run(untrained, *ONLY, *settings, f"trainer.precision={precision}")
+    assert dtypes == {({"bf16": torch.bfloat16, "fp16": torch.float16}[precision], torch.float32)}
+    for name in ("loss_vanilla", "grad_norm"):
+        assert column(untrained, name) == pytest.approx(column(smoke, name)[:4], rel=0.05)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "deepspeed"])
+def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(strategy, untrained, monkeypatch):
+    monkeypatch.setattr(LossScale, "INITIAL", 2.0**27)
+    run(untrained, *ONLY, "trainer.precision=fp16", f"trainer.strategy={strategy}")
+    last = load_checkpoint(list_checkpoints(untrained / "adapter")[12])
+    skipped = 12 - last.counters["updates"]
+    assert 0 < skipped < 12
+    assert last.counters["loss_scale"] == 2.0 ** (27 - skipped)
+    assert all(tensor.isfinite().all() for tensor in last.tensors.values())
+
+
+def test_training_from_remote_shards_gives_the_same_weights(smoke, untrained, server, tmp_path):
+    server.serve_folder(untrained, "encode/train-*.tar")
+    for path in untrained.glob("encode/train-*.tar"):
+        path.unlink()
+    assert "set storage.url" in refused(untrained, *ONLY)
+    storage = [f"storage.url={server.url}", f"storage.cache={tmp_path / 'cache'}"]
+    run(untrained, *ONLY, *storage, "trainer.workers=2")
+    assert list(server.hits.values()) == [1, 1, 1]
+    assert weight_gap(untrained, smoke) == 0

@@ -1,0 +1,116 @@
+import json
+import resource
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import ExifTags, Image
+
+from scadapter import SCAdapterPipeline
+from scadapter.configs.locations import standins_folder
+from tests.support.pictures import distance, fill_folder, huge_png, picture
+from tests.support.runs import cli, error_of
+
+
+@pytest.fixture
+def stylize(smoke, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fill_folder(tmp_path / "photos", 2)
+    fill_folder(tmp_path / "styles", 3)
+    return lambda line: ["stylize", "--adapter", smoke / "export", *line.split()]
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, scadapter.cli; print(sorted({'torch', 'pydantic'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_a_seed_gives_one_picture_alone_in_a_folder_renamed_or_from_python(
+    stylize, smoke, tmp_path
+):
+    assert cli(*stylize("--content photos --style styles --out all --seed 4 --omega 0.7"))[0] == 0
+    names = sorted(path.name for path in (tmp_path / "all").iterdir())
+    assert names == [f"{c}_stylized_{s}.png" for c in range(2) for s in range(3)]
+    shutil.copy("photos/1.jpg", "other.JPG")
+    cli(*stylize("--content other.JPG --style styles/2.jpg --out one.png --seed 4 --omega 0.7"))
+    alone = Image.open("one.png")
+    assert distance(alone, Image.open("all/1_stylized_2.png")) == 0
+    assert distance(alone, Image.open("all/1_stylized_1.png")) > 0
+    assert json.loads(alone.info["scadapter"])["seed"] == 4
+    pipe = SCAdapterPipeline.from_pretrained(smoke / "export")
+    called = pipe(Image.open("other.JPG"), Image.open("styles/2.jpg"), omega=0.7, seed=4)
+    assert distance(alone, called.images[0]) == 0
+
+
+def test_a_rotated_photo_gives_the_result_of_the_upright_one(stylize):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    picture().save("photos/upright.png")
+    picture().rotate(90, expand=True).save("photos/turned.png", exif=exif)
+    cli(*stylize("--content photos --style styles/0.jpg:3 --style styles/1.jpg --out out"))
+    results = (Image.open(f"out/{name}_stylized_0+1.png") for name in ("upright", "turned"))
+    assert distance(*results) == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--content nowhere --style styles --out out", "no file or folder nowhere"),
+        ("--content empty --style styles --out out", "empty holds no images"),
+        ("--content photos --style styles --out out.png", "--out must be a folder"),
+        ("--content photos --style styles:much --out out", "'much' is not a weight"),
+        ("--content photos --style broken.png --out out", "Cannot read broken.png: not an image"),
+        ("--content photos/0.jpg --style styles/0.jpg --out photos/0.jpg", "would be overwritten"),
+        ("--content . --style styles/0.jpg --out out", "share a name"),
+        ("--content photos --style styles --out out --omega 2", "from 0 to 1"),
+        (
+            "--content photos --style styles --out out --backbone standin:tiny-sdxl/backbone",
+            "another",
+        ),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(stylize, line, message, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "broken.png").write_text("no")
+    assert message in error_of(*stylize(line))
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_a_huge_image_is_refused_under_a_memory_cap_without_a_traceback(stylize, tmp_path):
+    (tmp_path / "huge.png").write_bytes(huge_png(60_000))
+    result = subprocess.run(
+        [sys.executable, "-m", "scadapter", *stylize("--content huge.png --style styles --out o")],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    message = "error: Cannot read huge.png: over the limit of 250 megapixels.\n"
+    assert (result.returncode, result.stderr) == (1, message)
+
+
+def test_prefetch_makes_every_model_available(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    code, output = cli("prefetch", "smoke")
+    assert (code, output.count(str(standins_folder()))) == (0, 3)
+    assert (standins_folder() / "tiny-clip/open_clip_model.safetensors").exists()
+    assert "Cannot get laion/CLIP" in error_of("prefetch", "sd15")
+
+
+def test_doctor_passes_a_sound_recipe_and_estimates_its_disk(smoke, tmp_path):
+    code, output = cli("doctor", "smoke", "--out", tmp_path / "run")
+    assert code == 0, output
+    assert "a folder of 23 images" in output
+    assert "GB needed" in output
+    assert "PFLOP" in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor_lists_every_fault_at_once(tmp_path):
+    faults = ["curate.source=/no/such", "models.clip=nobody/nothing", "trainer.devices=3"]
+    code, output = cli("doctor", "smoke", "--out", tmp_path, *faults)
+    failed = [line.split()[1] for line in output.splitlines() if line.startswith("FAIL")]
+    assert (code, failed) == (1, ["data", "models.clip", "batch"])
+    code, output = cli("doctor", "smoke", "--out", tmp_path, "encode.views=1e12")
+    assert "FAIL  disk" in output

@@ -1,0 +1,151 @@
+"""`scadapter submit` on real SLURM."""
+
+import os
+import shutil
+import sys
+
+import pytest
+import yaml
+
+from scadapter.data.files import read_json
+from scadapter.pipelines.running.graph import STAGES
+from scadapter.pipelines.running.records import list_checkpoints
+from tests.support import cluster as slurm
+from tests.support import wandb_files
+from tests.support.pictures import fill_folder
+from tests.support.runs import QUIET, run, steps_logged, wait_for, weight_gap
+
+pytestmark = pytest.mark.slurm
+SCADAPTER = (sys.executable, "-m", "scadapter")
+AWKWARD = """it's a "run" $(touch pwned) `touch pwned` #1 100%j"""
+
+
+@pytest.fixture(scope="module")
+def running():
+    if reason := slurm.obstacle():
+        (pytest.fail if os.environ.get("SCADAPTER_REQUIRE_SLURM") else pytest.skip)(reason)
+    with slurm.started() as started:
+        yield started
+
+
+@pytest.fixture
+def cluster(running):
+    yield running
+    running.call("scancel", "--user=root")
+    running.drain()
+
+
+def cluster_file(folder, **settings):
+    settings = {"gpus": 0, "cpus": 1, "time": "00:20:00"} | settings
+    settings["env"] = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} | settings.get(
+        "env", {}
+    )
+    (folder / "cluster.yaml").write_text(yaml.safe_dump(settings))
+    return f"--cluster={folder / 'cluster.yaml'}"
+
+
+def logs(folder):
+    return "".join(path.read_text() for path in sorted((folder / "slurm/logs").iterdir()))
+
+
+def wait_for_requeue_and_release(cluster, name):
+    """SLURM holds a requeued job back for a while, which a test need not sit through."""
+    wait_for(lambda: cluster.jobs().get(name, ("", "PENDING"))[1] == "PENDING", pause=0.3)
+    cluster.call("scontrol", "update", f"JobId={cluster.jobs()[name][0]}", "StartTime=now")
+
+
+def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
+    cluster, untrained, tmp_path
+):
+    out, steps = tmp_path / AWKWARD, ["adapter.steps=60", "adapter.validate_every=20"]
+    stages = {"triplets": {"array": 2}, "adapter": {"nodes": 2}}
+    file = cluster_file(tmp_path, stages=stages)
+    submit = [*SCADAPTER, "submit", "smoke", file, "--out", out, *steps]
+    cluster.call(*submit)
+    queued = cluster.jobs()
+    assert queued.keys() == {"triplets-parts", *(stage.name for stage in STAGES)}
+    assert "already queued" in cluster.call(*submit)
+    assert [job for job, _ in cluster.jobs().values()] == [job for job, _ in queued.values()]
+    assert "queued with other settings" in cluster.attempt(*submit, "evaluate.contents=3").stdout
+
+    job = queued["adapter"][0]
+    # The time limit's warning; then preemption, in which SLURM sends SIGTERM and requeues by itself.
+    for interruption in (["scancel", "--signal=USR1", job], ["scontrol", "requeue", job]):
+        goal = steps_logged(out) + 3
+        wait_for(lambda goal=goal: steps_logged(out) >= goal or not cluster.jobs(), 400, 0.1)
+        cluster.call(*interruption)
+        wait_for_requeue_and_release(cluster, "adapter")
+        assert goal <= max(list_checkpoints(out / "adapter")) == steps_logged(out) < 60, logs(out)
+    assert f"{job} pending" in cluster.call(*SCADAPTER, "status", out)
+    cluster.drain()
+
+    assert cluster.call(*SCADAPTER, "status", out).count("finished") == len(STAGES), logs(out)
+    assert logs(out).count("on deepspeed; a batch is 2 processes") == 3
+    assert len(list((out / "triplets/progress").glob("*-of-2.json"))) == 2
+    assert "Every stage is finished" in cluster.call(*submit)
+    run(untrained, *steps)
+    assert weight_gap(out, untrained, "export/adapter.safetensors") < 1e-5
+    assert not [*tmp_path.rglob("pwned"), *cluster.root.rglob("pwned")]
+
+    attempts = wandb_files.attempts(out)["adapter"]
+    assert (len(attempts), len({wandb_files.header(a).run_id for a in attempts})) == (3, 1)
+    rows = [row for attempt in attempts for row in wandb_files.history(attempt)]
+    assert [r["trainer/global_step"] for r in rows if "loss_vanilla" in r] == list(range(1, 61))
+    images = [row["samples/path"] for row in rows if "samples/path" in row]
+    assert images
+    assert all(list(out.glob(f"wandb/offline-run-*/files/{image}")) for image in images)
+
+
+def test_a_failed_stage_leaves_nothing_pending_and_users_text_reaches_the_job(cluster, tmp_path):
+    out, source = tmp_path / "run", fill_folder(tmp_path / AWKWARD, 3)
+    probe = [f"cd {out}", "printenv NOTE > note", 'scontrol show job "$SLURM_JOB_ID" > job']
+    stages = {"curate": {"setup": probe}}
+    file = cluster_file(tmp_path, env={"NOTE": AWKWARD}, sbatch={"comment": AWKWARD}, stages=stages)
+    cluster.call(
+        *SCADAPTER, "submit", "smoke", file, "--out", out, QUIET, f"curate.source={source}"
+    )
+    cluster.drain()
+    status = cluster.call(*SCADAPTER, "status", out)
+    assert "curate     failed" in status
+    assert f"Last error in curate: {source} gave 3 usable images" in status
+    assert (out / "note").read_text() == AWKWARD + "\n"
+    assert f"Comment={AWKWARD} " in (out / "job").read_text().replace("\n", " ")
+    assert not [*tmp_path.rglob("pwned"), *cluster.root.rglob("pwned")]
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, untrained, tmp_path):
+    submit = [
+        "submit",
+        "smoke",
+        cluster_file(tmp_path),
+        "--out",
+        untrained,
+        QUIET,
+        "adapter.steps=9999",
+    ]
+    cluster.call(*SCADAPTER, *submit)
+    assert cluster.jobs().keys() == {"adapter", "export", "evaluate"}
+    wait_for(lambda: steps_logged(untrained))
+    cluster.call("scancel", cluster.jobs()["adapter"][0])
+    cluster.drain()
+    assert max(list_checkpoints(untrained / "adapter")) == steps_logged(untrained)
+    assert "adapter    stopped" in cluster.call(*SCADAPTER, "status", untrained)
+
+
+def test_a_dry_run_does_nothing_and_can_be_submitted_by_hand(cluster, copied, tmp_path):
+    out = shutil.move(copied, tmp_path / AWKWARD)
+    (out / "evaluate/manifest.json").unlink()
+    (out / "export/manifest.json").unlink()
+    submit = ["submit", "smoke", cluster_file(tmp_path), "--out", out, QUIET, "--dry-run"]
+    script = cluster.call(*SCADAPTER, *submit)
+    assert (cluster.jobs(), (out / "slurm").exists()) == ({}, False)
+    cluster.call("bash", input=script)
+    cluster.drain()
+    assert read_json(out / "evaluate/manifest.json")["stage"] == "evaluate", logs(out)
+
+
+def test_doctor_asks_slurm_about_every_job(cluster, tmp_path):
+    file = cluster_file(tmp_path, stages={"export": {"partition": "nowhere"}})
+    result = cluster.attempt(*SCADAPTER, "doctor", "smoke", file, "--out", tmp_path / "run")
+    assert result.returncode == 1
+    assert "SLURM refuses the job export" in result.stdout

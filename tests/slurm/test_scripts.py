@@ -1,0 +1,49 @@
+import subprocess
+
+from scadapter.configs.cluster import load_cluster
+from scadapter.configs.loading import load_recipe
+from scadapter.pipelines.running.graph import find_stage
+from scadapter.pipelines.running.team import Team
+from scadapter.slurm.scripts import stage_scripts
+from tests.support.runs import cli, error_of
+
+
+def scripts(stage, folder, *overrides):
+    recipe, cluster = load_recipe("sd15", overrides), load_cluster("multi-node")
+    return [script.text for script in stage_scripts(recipe, folder, cluster, find_stage(stage))]
+
+
+def test_the_adapter_gets_a_task_for_each_gpu(tmp_path):
+    (script,) = scripts("adapter", tmp_path)
+    for line in ("--nodes=4", "--ntasks-per-node=8", "--gres=gpu:8", "--mem=400G", "--requeue"):
+        assert f"#SBATCH {line}\n" in script
+    assert "trainer.nodes=4 trainer.devices=8" in script
+    assert "--nodes=2\n" in scripts("adapter", tmp_path, "trainer.nodes=2")[0]
+
+
+def test_a_split_stage_is_an_array_and_then_one_job(tmp_path):
+    array, last = scripts("triplets", tmp_path, "trainer.devices=8")
+    assert "--array=0-31\n" in array
+    assert "--gres=gpu:1\n" in array
+    assert "--part " in array
+    assert "--part " not in last
+    assert "--gres" not in scripts("curate", tmp_path)[0]
+
+
+def test_the_papers_recipe_gives_valid_shell_without_slurm_or_downloads(tmp_path):
+    code, output = cli("submit", "sd15", "--out", tmp_path / "run", "--dry-run")
+    assert (code, output.count("job=$(sbatch")) == (0, 12)
+    subprocess.run(["bash", "-n"], input=output, text=True, check=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_submitting_without_slurm_says_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    settings = ["--out", tmp_path / "run", "adapter.global_batch_size=8"]
+    assert "use `scadapter run`" in error_of("submit", "smoke", *settings)
+
+
+def test_a_batch_script_without_srun_is_one_process(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert Team.from_environment().size == 1
