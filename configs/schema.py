@@ -118,7 +118,7 @@ class Triplets(Section):
     denoise: Share = 0.75
     partial_share: Share = 0.2
     partial_strengths: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
-        (0.4, 0.7), min_length=1
+        default=(0.4, 0.7), min_length=1
     )
     shard_size: Count = 250
     keep: Keep = Keep()
@@ -132,7 +132,9 @@ class Encode(Section):
 
 class Extractor(Section):
     solver: Literal["ridge", "descent"] = "ridge"
-    ridge: tuple[Positive, ...] = Field((1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0), min_length=1)
+    ridge: tuple[Positive, ...] = Field(
+        default=(1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0), min_length=1
+    )
     epochs: Count = 10
     batch_size: Count = 256
     learning_rate: Positive = 1e-3
@@ -144,8 +146,8 @@ class Network(Section):
     content_tokens: Count = 4
     style_tokens: Several = 4  # CSAdaIN takes its statistics over them.
     hidden_size: Count = 1024
-    content_blocks: tuple[Block, ...] = Field(("down",), min_length=1)
-    style_blocks: tuple[Block, ...] = Field(("up",), min_length=1)
+    content_blocks: tuple[Block, ...] = Field(default=("down",), min_length=1)
+    style_blocks: tuple[Block, ...] = Field(default=("up",), min_length=1)
 
 
 class Adapter(Section):

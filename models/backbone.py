@@ -29,7 +29,7 @@ from scadapter.configs.schema import Control, Models, Sampling
 from scadapter.models import hub
 from scadapter.models.hints import make_hints
 
-_PIPELINES = {
+_PIPELINES: dict[str, tuple[Any, dict[str, Any]]] = {
     "StableDiffusionPipeline": (
         StableDiffusionPipeline,
         {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False},

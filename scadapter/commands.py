@@ -150,6 +150,11 @@ def _set_up_logging() -> None:
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     warnings.filterwarnings("ignore", module=r"(lightning|diffusers|peft|torch|deepspeed)\b")
-    for chatty in ("pytorch.utilities.rank_zero", "fabric.utilities", "pytorch.accelerators"):
+    for chatty in (
+        "pytorch.utilities.rank_zero",
+        "fabric.utilities",
+        "pytorch.accelerators",
+        "pytorch.strategies",
+    ):
         logging.getLogger(f"lightning.{chatty}").setLevel(logging.WARNING)
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -11,7 +11,7 @@ from typing import Literal
 
 import fsspec
 import pyarrow.parquet as pq
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.locations import is_url, local_path
@@ -74,7 +74,7 @@ def _expand(pattern: str) -> list[str]:
     """Expand `{000..124}` and `*`."""
     if any(abs(int(b) - int(a)) > MAX_FILES for a, b in re.findall(r"{(\d+)\.\.(\d+)", pattern)):
         raise UserError(f"{pattern} names more than {MAX_FILES:,} files. Check its range.")
-    files = []
+    files: list[str] = []
     try:
         for name in itertools.islice(braceexpand(pattern), MAX_FILES):
             filesystem, path = fsspec.url_to_fs(name)
@@ -87,8 +87,6 @@ def _expand(pattern: str) -> list[str]:
                 raise FileNotFoundError(name)
     except FileNotFoundError as error:
         raise UserError(f"Cannot find {error}. Check curate.source, and the network.") from None
-    except UnbalancedBracesError:
-        raise UserError(f"The braces in {pattern} do not match. Check curate.source.") from None
     except Exception as error:  # Each of fsspec's file systems has errors of its own.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"Cannot list {pattern}: {cause}. Check curate.source.") from None

@@ -36,7 +36,7 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
 
     Inputs that are not at hand are left out: a finished stage does not need its source any more.
     """
-    found = {}
+    found: dict[str, str | None] = {}
     for role, location in needed_models(recipe, [stage]).items():
         found[f"models.{role}"] = _model_signature(location, hub.LAYOUTS[role])
     if stage.name == "curate":

@@ -49,7 +49,7 @@ class Standing:
         (self.folder / MANIFEST).unlink(missing_ok=True)
         if record != earlier:
             write_json(path, record)
-        return record["id"]
+        return str(record["id"])
 
     def complete(self, recipe: Recipe, counts: dict[str, Any]) -> None:
         identity = json.dumps([self.settings, self.inputs], sort_keys=True)

@@ -28,8 +28,8 @@ class Team:
     def from_environment(cls) -> "Team":
         env = os.environ
         if int(env.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in env:
-            names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-            return cls(*(int(env[n]) for n in names), int(env.get("LOCAL_WORLD_SIZE", 1)))
+            rank, size, local_rank = (int(env[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+            return cls(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", 1)))
         # Only srun sets the STEP variables. A batch script has SLURM_NTASKS, but is one process.
         if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             rank, size, local_rank, nodes = (

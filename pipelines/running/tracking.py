@@ -1,5 +1,6 @@
 """Weights & Biases: one group for a run, and one W&B run for each stage."""
 
+import contextlib
 import logging
 import os
 import queue
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from scadapter.configs.schema import Recipe
+from scadapter.data.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 STEP = "trainer/global_step"  # W&B's own step restarts with each offline attempt.
@@ -37,11 +39,16 @@ class Tracker:
         self._thread: threading.Thread | None = None
         self._wandb: Any = None
         self._run: Any = None
+        self._receipt = Path()
+        self.delivered = self._latest = (
+            0  # The last step that W&B surely has, and that it was sent.
+        )
 
     def start(self, recipe: Recipe, run: Path, group: str, stage: str, run_id: str) -> None:
         if "disabled" in (recipe.wandb.mode, os.environ.get("WANDB_MODE")):
             return
-        ready = threading.Event()
+        ready, self._receipt = threading.Event(), run / "wandb" / f"delivered-{run_id}.json"
+        self.delivered = self._latest = read_json(self._receipt) if self._receipt.exists() else 0
 
         def serve() -> None:
             try:
@@ -51,6 +58,7 @@ class Tracker:
                     call()
             except Exception as error:
                 log.warning("W&B failed, and the work goes on without it: %s", error)
+                self._drop_service()
             finally:
                 self._thread = None
                 ready.set()
@@ -60,6 +68,7 @@ class Tracker:
         ready.wait(PATIENCE)
 
     def log(self, values: dict[str, float], step: int) -> None:
+        self._latest = step
         self._later(lambda: self._run.log(values | {STEP: step}))
 
     def summarise(self, values: dict[str, Any]) -> None:
@@ -84,10 +93,17 @@ class Tracker:
     def finish(self, failed: bool = False) -> None:
         if thread := self._thread:
             self._later(lambda: self._run.finish(exit_code=int(failed)))
+            self._later(lambda: write_json(self._receipt, self._latest))
             self._calls.put(None)
             thread.join(PATIENCE)
             if thread.is_alive():
                 log.warning("W&B has not finished uploading. `wandb sync` sends the rest.")
+                threading.Thread(target=self._drop_service, daemon=True).start()
+
+    def _drop_service(self) -> None:
+        """Or the next stage would meet the same broken one, and our exit would wait for it."""
+        with contextlib.suppress(Exception):
+            self._wandb.teardown()
 
     def _later(self, call: Callable[[], object]) -> None:
         if self._thread:
@@ -132,4 +148,7 @@ class Tracker:
                 log.info(
                     "%s, so it logs to disk. To upload: wandb sync %s/offline-*", reason, folder
                 )
+        # Online, the server may have more than an attempt that was killed could confirm.
+        if self._run.resumed:
+            self.delivered = max(self.delivered, int(self._run.summary.get(STEP, 0)))
         self._run.define_metric("*", step_metric=STEP)

@@ -82,7 +82,7 @@ def _from_folder(folder: Path, resolution: int) -> list[Example]:
     examples = []
     for row in list_folder(folder):
         image, (full_width, full_height) = load_image(folder / row["name"], resolution)
-        meta = {"key": key_text(row["key"]), "caption": str(row.get("caption") or "").strip()}
+        meta: Meta = {"key": key_text(row["key"]), "caption": str(row.get("caption") or "").strip()}
         meta |= {"width": image.width, "height": image.height}
         examples.append(
             Example(image, meta | {"full_width": full_width, "full_height": full_height})

@@ -79,10 +79,10 @@ def optimise(
     networks: Iterable[nn.Module], loss: Callable[[int], Tensor], steps: int, rate: float
 ) -> None:
     """Muon on the matrices and kernels, which converges in fewer steps, and AdamW on the rest."""
-    matrices: dict[Tensor, Tensor] = {}
+    matrices: dict[nn.Parameter, Tensor] = {}
     others = []
     for network in networks:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
         for name, weight in network.named_parameters():
             if weight.ndim > 1 and min(weight.shape[:2]) >= 16 and "embeddings" not in name:
                 matrices[weight] = _as_matrix(weight.detach())

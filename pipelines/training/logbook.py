@@ -37,7 +37,12 @@ class Logbook:
         self._reset()
         if context.team.leads:  # Steps after the checkpoint are about to be taken again.
             rows = read_metrics(self.path) if self.path.exists() else []
-            write_csv(self.path, [COLUMNS, *(_cells(row) for row in rows if row["step"] <= start)])
+            rows = [row for row in rows if row["step"] <= start]
+            write_csv(self.path, [COLUMNS, *map(_cells, rows)])
+            # A signal to the whole job kills W&B's service too, with the rows that it still held.
+            for row in rows:
+                if (step := int(row.pop("step"))) > context.tracker.delivered:
+                    context.tracker.log(row, step)
 
     def _reset(self) -> None:
         self._values: dict[str, list[Tensor]] = {"vanilla": [], "consistency": [], "norm": []}
