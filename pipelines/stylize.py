@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from PIL import Image, PngImagePlugin
 from tqdm import tqdm
 
 from scadapter.configs.errors import UserError
@@ -16,7 +17,7 @@ from scadapter.data.files import atomic
 from scadapter.data.images import find_images, is_image_name, load_image
 from scadapter.models.controls import Controls, check_controls
 from scadapter.models.export import read_config
-from scadapter.pipelines.running import stopping
+from scadapter.pipelines.running.team import Team
 
 MAX_RESULTS = 1_000_000
 _WRITABLE = (".png", ".jpg", ".jpeg", ".webp")
@@ -49,6 +50,7 @@ class Request:
     preset: str | None = None
     controls: Controls = field(default_factory=Controls)
     models: dict[str, str] = field(default_factory=dict)
+    precision: str = "auto"
 
 
 def stylize(request: Request) -> list[Path]:
@@ -62,13 +64,15 @@ def stylize(request: Request) -> list[Path]:
     for path in {*contents, *itertools.chain(*choices)}:
         load_image(path, 8)
 
-    import torch
-    from PIL import Image, PngImagePlugin
+    import torch  # Only now, so that a mistake is reported at once.
 
     from scadapter.data.pixels import to_image
     from scadapter.models.pipeline import SCAdapterPipeline
+    from scadapter.models.precision import choose_dtype
 
-    pipe = SCAdapterPipeline.from_pretrained(request.adapter, None, None, **request.models)
+    device = Team().device
+    dtype = choose_dtype(request.precision, device)
+    pipe = SCAdapterPipeline.from_pretrained(request.adapter, device, dtype, **request.models)
     styles = {path: pipe.style_of(path) for path in set(itertools.chain(*choices))}
     settings = {"omega": request.omega, "weights": weights, **request.controls._asdict()}
     note = PngImagePlugin.PngInfo()
@@ -79,7 +83,6 @@ def stylize(request: Request) -> list[Path]:
             pixels, size = pipe.prepare(content)
             # One at a time: batched arithmetic rounds otherwise, and a seed must give one picture.
             for blend in itertools.product(*choices):
-                stopping.check()
                 references = torch.stack([styles[path] for path in blend])[None]
                 (result,) = pipe.transfer(
                     pixels, references, weights, request.omega, sampling, request.controls, alone

@@ -69,6 +69,7 @@ def _add_stylize(parser: argparse.ArgumentParser) -> None:
     add("--prompt", default="", metavar="TEXT")
     add("--preset", metavar="NAME", help="sampling settings that the adapter names")
     add("--seed", type=int, default=0, metavar="N")
+    add("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
     add("--backbone", metavar="MODEL", help="in place of the one that the adapter names")
 
 

@@ -121,6 +121,7 @@ def stylize(arguments: Namespace) -> int:
         arguments.preset,
         Controls(arguments.prompt, arguments.seed),
         {"backbone": arguments.backbone} if arguments.backbone else {},
+        arguments.precision,
     )
     written = files.stylize(request)
     log.info("Wrote %s.", written[0] if len(written) == 1 else f"{len(written)} pictures")

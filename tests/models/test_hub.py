@@ -98,7 +98,7 @@ def test_a_lora_is_one_safetensors_file(publish):
     publish("org/two", ["a.safetensors", "b.safetensors"])
     assert hub.locate_lora("org/one").name == "style.safetensors"
     assert hub.locate_lora("org/two/b.safetensors").name == "b.safetensors"
-    with pytest.raises(UserError, match="a.safetensors, b.safetensors"):
+    with pytest.raises(UserError, match=r"a\.safetensors, b\.safetensors"):
         hub.locate_lora("org/two")
 
 

@@ -69,7 +69,7 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
     assert "queued with other settings" in cluster.attempt(*submit, "evaluate.contents=3").stdout
 
     job = queued["adapter"][0]
-    # The time limit's warning; then preemption, in which SLURM sends SIGTERM and requeues by itself.
+    # The time limit's warning; then preemption, where SLURM sends SIGTERM and requeues by itself.
     for interruption in (["scancel", "--signal=USR1", job], ["scontrol", "requeue", job]):
         goal = steps_logged(out) + 3
         wait_for(lambda goal=goal: steps_logged(out) >= goal or not cluster.jobs(), 400, 0.1)

@@ -1,0 +1,136 @@
+"""The real architectures with random weights, in a hub cache under their real ids and file names.
+
+Run as `python -m tests.support.real_models CACHE RECIPE`, so that its memory is given back.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import diffusers
+import open_clip
+import torch
+import transformers
+
+from scadapter.configs.loading import load_recipe
+from scadapter.pipelines.standins.builders import save_open_clip
+
+COMMIT = "0" * 40
+SDXL_UNET = {
+    "sample_size": 128,
+    "block_out_channels": (320, 640, 1280),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "transformer_layers_per_block": (1, 2, 10),
+    "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+UNETS = {"sd15": {"sample_size": 64, "cross_attention_dim": 768}, "sdxl": SDXL_UNET}
+UNET_PARAMETERS = {"sd15": 859_520_964, "sdxl": 2_567_463_684}
+VAE = {
+    "block_out_channels": (128, 256, 512, 512),
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+    "layers_per_block": 2,
+}
+BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+
+
+def snapshot(cache, name):
+    repository = cache / f"models--{name.replace('/', '--')}"
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs/main").write_text(COMMIT)
+    return repository / "snapshots" / COMMIT
+
+
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def text_config(width, layers, activation):
+    return transformers.CLIPTextConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        projection_dim=width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
+        hidden_act=activation,
+        bos_token_id=0,  # Wrong, as on the hub.
+        eos_token_id=2,
+    )
+
+
+def write_tokenizer(folder, padding):
+    """CLIP's real vocabulary, which open_clip ships, in the hub's files."""
+    clip = open_clip.SimpleTokenizer()
+    renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
+    write_json(folder / "vocab.json", {renamed.get(t, t): n for t, n in clip.encoder.items()})
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, clip.bpe_ranks)]))
+    config = {"model_max_length": 77, "pad_token": padding, "tokenizer_class": "CLIPTokenizer"}
+    write_json(folder / "tokenizer_config.json", config)
+
+
+def write_backbone(cache, name):
+    models, is_xl = load_recipe(name).models, name == "sdxl"
+    folder = snapshot(cache, models.backbone)
+    scheduler = "EulerDiscreteScheduler" if is_xl else "PNDMScheduler"
+    index = {
+        "_class_name": "StableDiffusionXLPipeline" if is_xl else "StableDiffusionPipeline",
+        "_diffusers_version": "0.19.0.dev0" if is_xl else "0.6.0",
+        "scheduler": ["diffusers", scheduler],
+        "text_encoder": ["transformers", "CLIPTextModel"],
+        "tokenizer": ["transformers", "CLIPTokenizer"],
+        "unet": ["diffusers", "UNet2DConditionModel"],
+        "vae": ["diffusers", "AutoencoderKL"],
+    }
+    if is_xl:
+        index["force_zeros_for_empty_prompt"] = True
+        index["text_encoder_2"] = ["transformers", "CLIPTextModelWithProjection"]
+        index["tokenizer_2"] = index["tokenizer"]
+        second = transformers.CLIPTextModelWithProjection(text_config(1280, 32, "gelu"))
+        second.bfloat16().save_pretrained(folder / "text_encoder_2")
+        del second
+        write_tokenizer(folder / "tokenizer_2", "!")
+        diffusers.AutoencoderKL(**VAE, scaling_factor=0.13025, force_upcast=False).save_pretrained(
+            snapshot(cache, models.vae)
+        )
+    else:  # Listed, and never downloaded.
+        index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
+        index["feature_extractor"] = ["transformers", "CLIPImageProcessor"]
+    write_json(folder / "model_index.json", index)
+    steps = {"steps_offset": 1, "skip_prk_steps": True, "set_alpha_to_one": False}
+    steps |= {"clip_sample": False} | ({"timestep_spacing": "leading"} if is_xl else {})
+    write_json(
+        folder / "scheduler/scheduler_config.json", {"_class_name": scheduler} | BETAS | steps
+    )
+    write_tokenizer(folder / "tokenizer", "<|endoftext|>")
+    first = transformers.CLIPTextModel(text_config(768, 12, "quick_gelu"))
+    first.save_pretrained(folder / "text_encoder")
+    diffusers.AutoencoderKL(**VAE).save_pretrained(folder / "vae")
+
+    unet = diffusers.UNet2DConditionModel(**UNETS[name])
+    assert unet.num_parameters() == UNET_PARAMETERS[name]
+    dtype = torch.bfloat16 if is_xl else torch.float32  # So that SDXL fits in 24 GB of memory.
+    unet.to(dtype).save_pretrained(folder / "unet")
+    control = diffusers.ControlNetModel.from_unet(unet).to(dtype)
+    control.save_pretrained(snapshot(cache, models.canny))
+    if is_xl:
+        snapshot(cache, models.tile).parent.mkdir()
+        snapshot(cache, models.tile).symlink_to(snapshot(cache, models.canny))
+    else:
+        control.save_pretrained(snapshot(cache, models.tile), safe_serialization=False)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    cache, name = Path(sys.argv[1]), sys.argv[2]
+    clip = snapshot(cache, load_recipe(name).models.clip)
+    if not clip.exists():
+        config = {"model_cfg": open_clip.get_model_config("ViT-H-14")}
+        save_open_clip(clip, open_clip.create_model("ViT-H-14"), config)
+    write_backbone(cache, name)
