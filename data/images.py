@@ -15,7 +15,7 @@ from scadapter.configs.errors import UserError
 
 SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif"),
-    *(".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"),
+    *(".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"),
 )
 MAX_PIXELS = 250_000_000
 # Pillow knows many more formats, among them EPS, which it would hand to Ghostscript.

@@ -149,7 +149,8 @@ def _set_up_logging() -> None:
     if os.environ.get("SCADAPTER_VERBOSE"):
         return
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # transformers keeps its warnings: they alone tell of weights that are missing from a file.
+    logging.getLogger("transformers.tokenization_utils_base").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(lightning|diffusers|peft|torch|deepspeed)\b")
     for chatty in (
         "pytorch.utilities.rank_zero",

@@ -75,9 +75,9 @@ def _passes(batch: pa.Table, settings: Curate, file: str) -> pa.ChunkedArray:
         passes = pc.and_(passes, is_image.fill_null(True))
     if {"width", "height"} <= set(batch.column_names):
         try:
-            sides = [batch[name].cast(pa.float64()) for name in ("width", "height")]
+            sides = [_pixels(batch[name]) for name in ("width", "height")]
         except pa.ArrowInvalid as error:
-            raise UserError(f"{file}: width and height should be plain numbers. {error}") from None
+            raise UserError(f"{file}: width and height should be whole numbers. {error}") from None
         short = pc.min_element_wise(*sides, skip_nulls=False)
         fits = pc.and_(
             pc.greater_equal(short, settings.min_side),
@@ -85,6 +85,13 @@ def _passes(batch: pa.Table, settings: Curate, file: str) -> pa.ChunkedArray:
         )
         passes = pc.and_(passes, fits.fill_null(True))
     return passes
+
+
+def _pixels(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """pandas writes 1200 as 1200.0. But 1.200 is not read as 1.2: it may mean 1200."""
+    if pa.types.is_string(column.type):
+        column = pc.replace_substring_regex(column, r"\.0$", "").cast(pa.int64())
+    return column.cast(pa.float64())
 
 
 def _as_plan(batch: pa.Table) -> pa.Table:

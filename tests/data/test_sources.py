@@ -105,6 +105,12 @@ def test_rows_are_chosen_on_their_metadata(tmp_path):
     assert batch["name"].to_pylist() == batch["caption"].to_pylist() == ["good", "unknown"]
 
 
+def test_a_thousands_point_in_a_size_is_not_guessed(tmp_path):
+    (tmp_path / "a.csv").write_text("url;caption;width;height\na;b;1.200;800.0\n")
+    with pytest.raises(UserError, match=r"whole numbers.*1\.200"):
+        list(list_table([str(tmp_path / "a.csv")], Curate(source="/")))
+
+
 def test_patterns_and_folders_name_their_files(tmp_path):
     for name in ("00.tar", "01.tar", "00.parquet"):
         (tmp_path / name).touch()

@@ -1,5 +1,7 @@
 """The adapter inside real UNets, against diffusers' own pipelines."""
 
+import shutil
+
 import diffusers
 import open_clip
 import pytest
@@ -19,6 +21,7 @@ from scadapter.models.losses import denoising_loss
 from scadapter.models.transfer import transfer
 from scadapter.pipelines.standins.builders import save_open_clip
 from tests.support.pictures import picture
+from tests.support.real_models import use_hub_key_names
 from tests.support.runs import context_of
 
 PIXELS = to_tensor(picture(size=(32, 32)))
@@ -117,6 +120,13 @@ def test_the_loss_honours_the_prediction_type(backbone, kind):
     target = noise if kind == "epsilon" else signal * noise - spread * latents
     loss = denoising_loss(backbone, latents, noise, step, text, FRAMES)
     assert_close(loss[0], (predicted - target).square().mean())
+
+
+def test_a_text_encoder_with_the_hubs_key_names_loads_whole(backbone, tmp_path):
+    folder = shutil.copytree(local_path(backbone.models.backbone), tmp_path / "backbone")
+    use_hub_key_names(folder / "text_encoder")
+    renamed = Backbone(backbone.models.model_copy(update={"backbone": str(folder)}))
+    assert torch.equal(renamed.encode_text(["a"]).tokens, backbone.encode_text(["a"]).tokens)
 
 
 def test_only_sdxl_zeroes_an_empty_prompt(backbone):

@@ -11,6 +11,7 @@ import diffusers
 import open_clip
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from scadapter.configs.loading import load_recipe
 from scadapter.pipelines.standins.builders import save_open_clip
@@ -75,6 +76,14 @@ def write_tokenizer(folder, padding):
     write_json(folder / "tokenizer_config.json", config)
 
 
+def use_hub_key_names(folder):
+    """The hub's text encoders were saved by a transformers that nested them one level deeper."""
+    weights = {f"text_model.{k}": v for k, v in load_file(folder / "model.safetensors").items()}
+    weights["text_model.embeddings.position_ids"] = torch.arange(77)[None]
+    save_file(weights, folder / "renamed", {"format": "pt"})
+    (folder / "renamed").replace(folder / "model.safetensors")
+
+
 def write_backbone(cache, name):
     models, is_xl = load_recipe(name).models, name == "sdxl"
     folder = snapshot(cache, models.backbone)
@@ -111,6 +120,7 @@ def write_backbone(cache, name):
     write_tokenizer(folder / "tokenizer", "<|endoftext|>")
     first = transformers.CLIPTextModel(text_config(768, 12, "quick_gelu"))
     first.save_pretrained(folder / "text_encoder")
+    use_hub_key_names(folder / "text_encoder")
     diffusers.AutoencoderKL(**VAE).save_pretrained(folder / "vae")
 
     unet = diffusers.UNet2DConditionModel(**UNETS[name])
