@@ -9,7 +9,7 @@ from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.fields import Count, Section, Whole
 
 StageName = Literal[
-    "curate", "loras", "triplets", "encode", "extractor", "adapter", "export", "evaluate"
+    "curate", "picks", "loras", "triplets", "encode", "extractor", "adapter", "export", "evaluate"
 ]
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
 _ADVICE = (

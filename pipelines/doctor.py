@@ -19,6 +19,7 @@ from scadapter.pipelines.running.graph import STAGES
 from scadapter.pipelines.running.inputs import needed_models
 from scadapter.pipelines.running.launch import count_devices
 from scadapter.pipelines.running.records import refuse_stale, survey
+from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.running.tracking import is_logged_in
 from scadapter.pipelines.training.layout import split_batch
 
@@ -119,9 +120,12 @@ class _Doctor:
     def gpus(self) -> Verdict:
         import torch
 
-        if self.cluster:
-            return "ok", "requested from SLURM; run this on a GPU node to examine them"
-        if not torch.cuda.is_available():
+        if Team().device.type != "cuda":
+            if self.cluster:
+                return (
+                    "warn",
+                    f"none here. The nodes' driver must support CUDA {torch.version.cuda}.",
+                )
             is_small = self.recipe.models.backbone.startswith(STANDIN)
             return ("ok", "none needed") if is_small else ("warn", "none here. See --cluster.")
         native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -37,15 +37,19 @@ def run(arguments: Namespace) -> int:
             print(describe_plan(recipe, out, stages, arguments.discard_stale))
             return 0
         provide(recipe.flat().values())
+        team = Team.from_environment()
         try:
-            execute(Job(recipe, out, stages, arguments.part, arguments.discard_stale))
+            execute(Job(recipe, out, stages, arguments.part, arguments.discard_stale), team)
         except RanksFailedError:
             return 1
         except stopping.StoppedError:
             log.info("Stopped. The same command goes on from here.")
-            if Team.from_environment().leads and not stopping.by_keyboard():
+            if team.leads and not stopping.by_keyboard():
                 requeue_this_job()
+            team.barrier()  # The first rank to exit makes srun end the others, scontrol included.
+            team.disconnect()
             return stopping.EXIT_CODE
+        team.disconnect()
     if stages[-1].name == "evaluate" and not arguments.part:
         log.info("The adapter is in %s, and the report is %s.", out / "export", out / "report.html")
     return 0

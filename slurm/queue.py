@@ -3,6 +3,7 @@
 import getpass
 import logging
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,13 +12,19 @@ from scadapter.configs.errors import UserError
 from scadapter.data.files import read_json, write_json
 
 log = logging.getLogger(__name__)
+PARTS = "-parts"  # Ends the name of a stage's array.
 Jobs = dict[str, list[tuple[str, str]]]
 
 
 def call(*command: str, script: str | None = None) -> str:
+    # From inside an allocation, sbatch would hand that job's variables on, and srun trip on them.
+    inherited = re.compile(r"SLURM_(?!CONF|JWT|CLUSTERS)|MASTER_|(LOCAL_)?(RANK|WORLD_SIZE)$")
+    environment = {name: value for name, value in os.environ.items() if not inherited.match(name)}
     if not shutil.which(command[0]):
         raise UserError(f"There is no {command[0]} here. Without SLURM, use `scadapter run`.")
-    result = subprocess.run(command, input=script, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, input=script, capture_output=True, text=True, env=environment, check=False
+    )
     if result.returncode:
         raise UserError(f"{command[0]} failed: {result.stderr.strip()}")
     return result.stdout.strip()
@@ -53,7 +60,7 @@ def jobs_by_stage(run: Path) -> Jobs:
         states = {}
     jobs: Jobs = {}
     for name, job in read_json(path)["jobs"].items():
-        jobs.setdefault(name.removesuffix("-parts"), []).append((job, states.get(job, "")))
+        jobs.setdefault(name.removesuffix(PARTS), []).append((job, states.get(job, "")))
     return jobs
 
 

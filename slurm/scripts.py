@@ -15,12 +15,13 @@ from scadapter.configs.cluster import Cluster, Resources
 from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Recipe
 from scadapter.pipelines.running.graph import Stage
+from scadapter.slurm.queue import PARTS
 
 RECIPE = "slurm/recipe.yaml"  # What the jobs read, whatever becomes of the user's own file.
 
 
 class Script(NamedTuple):
-    name: str  # The stage's, with "-parts" for its array.
+    name: str  # The stage's, with PARTS added for its array.
     job_name: str
     text: str
 
@@ -42,43 +43,51 @@ def stage_scripts(
 ) -> list[Script]:
     """An array shares a split stage's work. One job after it does any rest, and finishes."""
     resources = cluster.resources(stage.name)
-    nodes, tasks = adapter_layout(recipe, cluster) if stage.kind == "together" else (1, 1)
-    # One task starts a process for each GPU of a split stage. Other tasks use one GPU each.
-    devices = max(1, resources.gpus) if stage.kind == "split" else tasks
+    # `curate` downloads, and then runs CLIP to pick images: two jobs with different needs.
+    picks_apart = stage.name == "curate" and "picks" in cluster.stages
+    jobs = {stage.name: cluster.resources("picks") if picks_apart else resources}
+    if stage.kind == "split" and (resources.array > 1 or picks_apart):
+        jobs = {stage.name + PARTS: resources} | jobs
+    layout = adapter_layout(recipe, cluster) if stage.kind == "together" else (1, 1)
     command = [sys.executable, "-P", "-m", "scadapter", "run", str(run / RECIPE), "--out", str(run)]
-    command += [
-        "--only",
-        stage.name,
-        *flags,
-        f"trainer.nodes={nodes}",
-        f"trainer.devices={devices}",
+    command += ["--only", stage.name, *flags]
+    return [
+        Script(name, job_prefix(run) + name, _render(run, name, stage, asked, layout, command))
+        for name, asked in jobs.items()
     ]
-    names = [f"{stage.name}-parts"] if stage.kind == "split" and resources.array > 1 else []
-    scripts = []
-    for name in [*names, stage.name]:
-        is_array = name != stage.name
-        options = {
-            "job-name": job_prefix(run) + name,
-            "output": f"{_literal(run)}/slurm/logs/{name}-{'%A_%a' if is_array else '%j'}.log",
-            "array": f"0-{resources.array - 1}" if is_array else None,
-            "nodes": str(nodes),
-            "ntasks-per-node": str(tasks),
-        }
-        text = _template().render(
-            options=_given(options) | _requests(resources, devices),
-            setup=resources.setup,
-            env=resources.env,
-            command=command,
-            part=f' --part "$SLURM_ARRAY_TASK_ID/{resources.array}"' if is_array else "",
-        )
-        scripts.append(Script(name, job_prefix(run) + name, text))
-    return scripts
+
+
+def _render(
+    run: Path,
+    name: str,
+    stage: Stage,
+    resources: Resources,
+    layout: tuple[int, int],
+    command: list[str],
+) -> str:
+    (nodes, tasks), is_array = layout, name.endswith(PARTS)
+    # A split stage's one task starts a process for each GPU. Other tasks are one process each.
+    devices = max(1, resources.gpus) if stage.kind == "split" else tasks
+    options = {
+        "job-name": job_prefix(run) + name,
+        "output": f"{_literal(run)}/slurm/logs/{name}-{'%A_%a' if is_array else '%j'}.log",
+        "array": f"0-{resources.array - 1}" if is_array else None,
+        "nodes": str(nodes),
+        "ntasks-per-node": str(tasks),
+        "cpus-per-task": str(resources.cpus * devices // tasks),
+    }
+    return _template().render(
+        options=_given(options) | _requests(resources, devices),
+        setup=resources.setup,
+        env=resources.env,
+        command=[*command, f"trainer.nodes={nodes}", f"trainer.devices={devices}"],
+        part=f' --part "$SLURM_ARRAY_TASK_ID/{resources.array}"' if is_array else "",
+    )
 
 
 def _requests(resources: Resources, devices: int) -> dict[str, str | None]:
     gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(devices)]))
     asked = {
-        "cpus-per-task": str(resources.cpus),
         "gres": gres if resources.gpus else None,
         "mem": resources.memory and resources.memory.removesuffix("B"),
         "time": resources.time,

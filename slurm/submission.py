@@ -25,7 +25,7 @@ from scadapter.pipelines.running.inputs import fetch_models
 from scadapter.pipelines.running.locks import lock
 from scadapter.pipelines.running.records import Standing, refuse_stale, survey
 from scadapter.pipelines.training.layout import split_batch
-from scadapter.slurm.queue import call, queued_jobs, record_job
+from scadapter.slurm.queue import PARTS, call, queued_jobs, record_job
 from scadapter.slurm.scripts import RECIPE, Script, adapter_layout, job_prefix, stage_scripts
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class Submission:
                 job = None
             if job:
                 log.info("%s: already queued as job %s.", script.name, job)
-            elif script.name.endswith("-parts") and self._only_finishing_is_left(script, queued):
+            elif script.name.endswith(PARTS) and self._only_finishing_is_left(script, queued):
                 continue
             else:
                 job, rewire = self._sbatch(script, earlier), True
@@ -119,7 +119,7 @@ class Submission:
 
     def _only_finishing_is_left(self, array: Script, queued: dict[str, str]) -> bool:
         """The job after an array does whatever the array has left undone."""
-        job = queued.get(array.job_name.removesuffix("-parts"))
+        job = queued.get(array.job_name.removesuffix(PARTS))
         if not job:
             return False
         reason = call("squeue", "--noheader", f"--jobs={job}", "--format=%r")

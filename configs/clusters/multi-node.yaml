@@ -20,6 +20,7 @@ stages:
     gpus: 0
     cpus: 32
     env: {HF_HUB_OFFLINE: "0"}
+  picks: {gpus: 1}
   loras: {array: 14}
   triplets: {array: 32}
   encode: {array: 32}

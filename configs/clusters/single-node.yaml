@@ -5,6 +5,7 @@ cpus: 8
 memory: 64G
 stages:
   curate: {array: 4, gpus: 0, cpus: 16}
+  picks: {gpus: 1}
   loras: {array: 7}
   triplets: {array: 8}
   encode: {array: 8}

@@ -93,6 +93,10 @@ def read_counts(run: Path, stage: str) -> dict[str, Any]:
     return read_json(run / stage / MANIFEST)["counts"]
 
 
+def read_inputs(folder: Path) -> dict[str, str]:
+    return read_json(folder / SETTINGS)["inputs"]
+
+
 def refuse_stale(standings: list[Standing]) -> None:
     stale = [standing for standing in standings if standing.state == "stale"]
     if stale:

@@ -40,8 +40,7 @@ class Job:
     discard_stale: bool = False
 
 
-def execute(job: Job) -> None:
-    team = Team.from_environment()
+def execute(job: Job, team: Team) -> None:
     check_folder(job.recipe, job.run)
     if job.part and (len(job.stages) > 1 or job.stages[0].kind != "split"):
         splitting = ", ".join(stage.name for stage in STAGES if stage.kind == "split")
@@ -57,7 +56,6 @@ def execute(job: Job) -> None:
         if devices == 1:
             for standing in waiting:
                 _run_stage(job, standing, team)
-            team.disconnect()
             return
         _check_team(job.recipe, Team(size=devices, local_size=devices), job.stages)
     _run_ranks(job, devices)
@@ -122,7 +120,7 @@ def _run_stage(job: Job, standing: Standing, team: Team) -> None:
     part = (index * team.size + team.rank, count * team.size) if stage.kind == "split" else (0, 1)
     context = Context(job.recipe, job.run, stage.name, team, part)
     finishes = team.leads and not job.part
-    if team.any(stopping.requested()):
+    if any(team.gather(stopping.requested(), patient=True)):
         raise stopping.StoppedError
     module = importlib.import_module(f"scadapter.pipelines.stages.{stage.name}")
     if finishes:
@@ -149,15 +147,14 @@ def _run_stage(job: Job, standing: Standing, team: Team) -> None:
 
 @contextlib.contextmanager
 def _stopping_together(context: Context) -> Iterator[None]:
-    """Wait for every process. If one was stopped, all stop, once W&B has been closed."""
+    """Wait for every process. If one was stopped, all stop."""
     stopped = False
     try:
         yield
     except stopping.StoppedError:
         stopped = True
-    if context.team.any(stopped):
+    if any(context.team.gather(stopped, patient=True)):
         context.tracker.finish()
-        context.team.barrier()
         raise stopping.StoppedError
 
 

@@ -13,6 +13,8 @@ from scadapter.configs.errors import UserError
 if TYPE_CHECKING:
     import torch
 
+_HOUR = timedelta(hours=1)
+
 
 @dataclass
 class Team:
@@ -22,7 +24,10 @@ class Team:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    _control: Any = field(default=None, repr=False)
+    from_srun: bool = False
+    # Both on the CPU, so that agreeing never waits for a GPU.
+    _patient: Any = field(default=None, repr=False)  # Between stages, which take days.
+    _prompt: Any = field(default=None, repr=False)  # Within training, where silence is a fault.
 
     @classmethod
     def from_environment(cls) -> "Team":
@@ -38,7 +43,7 @@ class Team:
             )
             if not re.fullmatch(r"\d+(\(x\d+\))?", env["SLURM_STEP_TASKS_PER_NODE"]):
                 raise UserError("Every node must run as many tasks. Set --ntasks-per-node.")
-            return cls(rank, size, local_rank, size // nodes)
+            return cls(rank, size, local_rank, size // nodes, from_srun=True)
         return cls()
 
     @property
@@ -51,18 +56,21 @@ class Team:
 
     @property
     def cores(self) -> int:
-        """This process's share. srun has bound each task to its own already."""
-        bound = "SLURM_CPUS_PER_TASK" in os.environ and "SLURM_STEP_ID" in os.environ
+        """This process's share. Only srun gives each process a task's cores of its own."""
         available = len(os.sched_getaffinity(0))
-        if bound:
-            return min(available, int(os.environ["SLURM_CPUS_PER_TASK"]))
-        return max(1, available // self.local_size)
+        granted = min(available, int(os.environ.get("SLURM_CPUS_PER_TASK", available)))
+        return granted if self.from_srun else max(1, granted // self.local_size)
 
     @cached_property
     def device(self) -> "torch.device":
         import torch
 
         if not torch.cuda.is_available():
+            if torch.cuda.device_count() or os.environ.get("SLURM_STEP_GPUS"):
+                raise UserError(
+                    f"There are GPUs here, but torch (built for CUDA {torch.version.cuda}) cannot "
+                    "use them. Update the driver, or install a build of torch that suits it."
+                )
             return torch.device("cpu")
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
@@ -83,16 +91,22 @@ class Team:
             os.environ["MASTER_ADDR"] = subprocess.check_output(hosts, text=True).split()[0]
         job = int(os.environ.get("SLURM_JOB_ID", 0))
         os.environ.setdefault("MASTER_PORT", str(15000 + job % 15000))
-        dist.init_process_group(backend, rank=self.rank, world_size=self.size)
-        # On the CPU, so that agreeing never waits for a GPU; and patient, as stages take days.
-        self._control = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+        try:
+            dist.init_process_group(backend, timeout=_HOUR, rank=self.rank, world_size=self.size)
+            self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+            self._prompt = dist.new_group(backend="gloo", timeout=_HOUR)
+        except RuntimeError as error:
+            raise UserError(
+                f"The processes cannot reach each other: {str(error).splitlines()[0]}\nSet "
+                "GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+            ) from None
 
     def disconnect(self) -> None:
-        if self._control:
+        if self._patient:
             import torch.distributed as dist
 
             dist.destroy_process_group()
-            self._control = None
+            self._patient = self._prompt = None
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:
@@ -100,21 +114,25 @@ class Team:
         import torch
 
         total = torch.tensor(values, dtype=torch.float64)
-        torch.distributed.all_reduce(total, group=self._control)
+        torch.distributed.all_reduce(total, group=self._prompt)
         return total.tolist()
 
     def any(self, flag: bool) -> bool:
         return self.sum([float(flag)])[0] > 0
 
     def barrier(self) -> None:
-        self.sum([0.0])
+        """Wait for every process, for as long as it takes."""
+        self.gather(None, patient=True)
 
     def broadcast(self, value: Any) -> Any:
         """The leader's `value`."""
-        if self.size == 1:
-            return value
-        import torch.distributed as dist
+        return self.gather(value, patient=True)[0]
 
-        box = [value]
-        dist.broadcast_object_list(box, 0, group=self._control)
-        return box[0]
+    def gather(self, value: Any, patient: bool = False) -> list[Any]:
+        """Every process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            import torch.distributed as dist
+
+            dist.all_gather_object(values, value, self._patient if patient else self._prompt)
+        return values

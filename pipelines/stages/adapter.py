@@ -52,14 +52,16 @@ def work(context: Context) -> None:
         settings=recipe.adapter.model_copy(update=no_drops),
     )
     log.info(
-        "adapter: from step %d on %s; a batch is %d processes x %d passes x %d samples.",
+        "adapter: from step %d on %s; a batch is %d processes x %d passes x %d samples (%s, %s).",
         *(start, strategy_name(recipe, team), team.size, layout.passes, layout.size),
+        *(team.device.type, str(module.frozen.backbone.dtype).removeprefix("torch.")),
     )
     with context.progress(steps, start, "steps") as progress:
         validation = Validation(context, module.frozen, held_out)
         supervisor = Supervisor(context, module, validation, progress, resumed)
         del resumed
         options = trainer_options(recipe, team, layout)
+        team.barrier()  # Nodes load at their own pace.
         Trainer(team.device, max_epochs=1, callbacks=[supervisor], **options).fit(module, loader)
     if supervisor.step < steps:
         raise stopping.StoppedError

@@ -37,6 +37,7 @@ from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.stages.examples import Example, find_examples, style_direction
 from scadapter.pipelines.trainers import Loader, Trainer, in_batches
+from scadapter.pipelines.training.loss_scale import LossScale
 
 log = logging.getLogger(__name__)
 WEIGHTS = "pytorch_lora_weights.safetensors"  # The name that diffusers looks for.
@@ -115,11 +116,10 @@ class LoraModule(lightning.LightningModule):
             weight.data = weight.data.float()
         self.weights = torch.nn.ParameterList(trained)
         self.losses: list[float] = []
-        # Without it, fp16's small gradients round to zero.
-        self.scale = 1024.0 if backbone.dtype == torch.float16 else 1.0
+        self.scale = LossScale(self.weights, backbone.dtype == torch.float16)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.weights, self.settings.learning_rate, eps=1e-8 * self.scale)
+        return torch.optim.AdamW(self.weights, self.settings.learning_rate)
 
     def training_step(self, batch: dict[str, Any]) -> Tensor:
         stopping.check()
@@ -131,13 +131,18 @@ class LoraModule(lightning.LightningModule):
             self.backbone.encode_text(batch["prompt"]),
             batch["frame"],
         ).mean()
-        if not loss.isfinite():
+        self.losses.append(loss.item())
+        return self.scale.apply(loss)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        norm = torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        if self.scale.enabled and self.scale.update(norm.item()):
+            self.zero_grad()
+        elif not norm.isfinite():
             raise UserError(
                 f"A LoRA's loss is not finite at step {self.global_step + 1}. Lower "
                 "loras.learning_rate, or in fp16 set trainer.precision=bf16."
             )
-        self.losses.append(loss.item())
-        return loss * self.scale
 
 
 def _train(
@@ -157,7 +162,7 @@ def _train(
     config = LoraConfig(r=settings.rank, lora_alpha=settings.rank, target_modules=_LAYERS)
     backbone.unet.add_adapter(config)
     module = LoraModule(backbone, settings)
-    trainer = Trainer(context.team.device, max_epochs=1, gradient_clip_val=module.scale)
+    trainer = Trainer(context.team.device, max_epochs=1)
     trainer.fit(module, Loader(context, range(settings.steps), load))
     weights = get_peft_model_state_dict(backbone.unet)
     save_file({f"unet.{key}": value.cpu() for key, value in weights.items()}, folder / WEIGHTS)

@@ -3,16 +3,19 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from scadapter.configs.errors import UserError
 from scadapter.data.captions import Kind, kind_by_caption
 from scadapter.data.files import read_json, write_bytes, write_json
 from scadapter.data.images import to_jpeg
-from scadapter.data.seeds import derive_rng
+from scadapter.data.seeds import derive_rng, derive_seed
 from scadapter.data.shards import TRAIN, Meta, Place, Shards
 from scadapter.data.sheets import contact_sheet
+from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.records import read_inputs
 
 log = logging.getLogger(__name__)
 _CLASSES: dict[str, Kind] = {
@@ -41,6 +44,7 @@ def pick(context: Context) -> dict[str, Any]:
     passed_over: Counter[str] = Counter()
     classify = _ZeroShot(context) if settings.zero_shot else None
     for samples in shuffled_shards(shards, context.recipe.seed, "picks"):
+        stopping.check()
         lacking = {kind for kind in wanted if len(picked[kind]) < wanted[kind]}
         if not lacking:
             break
@@ -51,7 +55,7 @@ def pick(context: Context) -> dict[str, Any]:
             for place, meta in samples
             if said[place] in lacking or (classify and not meta["caption"])
         ]
-        seen = classify([place for place, _ in samples]) if classify and samples else said
+        seen = classify(samples) if classify and samples else said
         for place, meta in samples:
             kind = seen[place]
             if kind == "other" or (meta["caption"] and kind != said[place]):
@@ -80,16 +84,29 @@ def read_picks(context: Context) -> list[tuple[Place, Meta]]:
 
 
 class _ZeroShot:
+    """Its verdicts are saved shard by shard, as on a CPU they take hours."""
+
     def __init__(self, context: Context) -> None:
         from scadapter.pipelines.embedding import Embedder  # Downloading needs no models.
 
         self.embedder, self.shards = Embedder(context), context.shards()
-        self.classes = self.embedder.texts(list(_CLASSES))
+        clip = (context.recipe.models.clip, read_inputs(context.folder).get("models.clip"))
+        self.folder = context.folder / "zero-shot" / f"{derive_seed(*clip, *_CLASSES):x}"
 
-    def __call__(self, places: list[Place]) -> dict[Place, Kind]:
-        embeddings = self.embedder.images(places, lambda place: self.shards.read(place).image())
-        kinds, best = list(_CLASSES.values()), (embeddings @ self.classes.T).argmax(1).tolist()
-        return {place: kinds[number] for place, number in zip(places, best, strict=True)}
+    @cached_property
+    def classes(self) -> Any:
+        return self.embedder.texts(list(_CLASSES))
+
+    def __call__(self, samples: list[tuple[Place, Meta]]) -> dict[Place, Kind]:
+        """For samples of one shard."""
+        path = self.folder / f"{samples[0][0].shard}.json"
+        known = read_json(path) if path.exists() else {}
+        if new := [(place, meta) for place, meta in samples if meta["key"] not in known]:
+            embeddings = self.embedder.images(new, lambda one: self.shards.read(one[0]).image())
+            kinds, best = list(_CLASSES.values()), (embeddings @ self.classes.T).argmax(1).tolist()
+            known |= {meta["key"]: kinds[n] for (_, meta), n in zip(new, best, strict=True)}
+            write_json(path, known, indent=None)
+        return {place: known[meta["key"]] for place, meta in samples}
 
 
 def _report(

@@ -1,6 +1,5 @@
 """The adapter's Lightning module: the joint objective, on cached features or on pixels."""
 
-import math
 from typing import NamedTuple
 
 import lightning
@@ -15,6 +14,7 @@ from scadapter.models.backbone import Backbone
 from scadapter.models.extractors import Extractors
 from scadapter.models.losses import denoising_loss, joint_loss, sample_latents, to_timesteps
 from scadapter.pipelines.encoders import Encoders
+from scadapter.pipelines.training.loss_scale import LossScale
 
 
 class Pass(NamedTuple):
@@ -55,35 +55,6 @@ class Frozen:
             batch.target["frame"],
             adapter(condition).as_kwargs(),
         )
-
-
-class LossScale:
-    """Keeps fp16's gradients from rounding to zero inside the UNet.
-
-    The scale comes off again as each gradient reaches its fp32 weight, so clipping, DDP and ZeRO
-    all see true gradients, and a checkpoint does not depend on the strategy.
-    """
-
-    INITIAL, GROWTH_STEPS = 2.0**14, 2000
-
-    def __init__(self, adapter: Adapter, enabled: bool) -> None:
-        self.enabled, self.value, self.clean_steps = enabled, self.INITIAL, 0
-        if enabled:
-            for weight in adapter.parameters():
-                weight.register_hook(lambda gradient: gradient / self.value)
-
-    def apply(self, loss: Tensor) -> Tensor:
-        return loss * self.value if self.enabled else loss
-
-    def update(self, gradient_norm: float) -> bool:
-        """Whether the step overflowed, and so was skipped. At scale 1 that is a real failure."""
-        overflowed = not math.isfinite(gradient_norm) and self.value > 1
-        self.clean_steps = 0 if overflowed else self.clean_steps + 1
-        if overflowed:
-            self.value /= 2
-        elif self.clean_steps % self.GROWTH_STEPS == 0:
-            self.value *= 2
-        return overflowed
 
 
 class AdapterModule(lightning.LightningModule):

@@ -36,7 +36,9 @@ def trainer_options(recipe: Recipe, team: Team, layout: Layout) -> dict[str, Any
         _prepare_deepspeed(device)
         config = _zero_config(recipe, layout)
         strategy = Zero2(config=config, parallel_devices=[device] * team.local_size, **place)
-    return options | {"strategy": strategy, "num_nodes": team.nodes, "devices": team.local_size}
+    # The strategy's own list counts. Lightning would check a larger number against the GPUs that
+    # this process sees, which may be only its own.
+    return options | {"strategy": strategy, "num_nodes": team.nodes, "devices": 1}
 
 
 def _zero_config(recipe: Recipe, layout: Layout) -> dict[str, Any]:
@@ -57,8 +59,8 @@ def _prepare_deepspeed(device: torch.device) -> None:
     import deepspeed
 
     deepspeed.utils.logging.logger.setLevel(logging.ERROR)
-    # On a CPU it would compile this optional all-reduce first, which takes a minute and g++.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device.type == "cpu":  # It would compile this optional all-reduce: a minute, and g++.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class Zero2(DeepSpeedStrategy):

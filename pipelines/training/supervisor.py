@@ -83,7 +83,7 @@ class Supervisor(lightning.Callback):
             figures["loss"] = row["loss_vanilla"]
             if validates:
                 row |= self.validation.losses(self.ema or self.module.adapter)
-                if team.leads and settings.sample_images:
+                if settings.sample_images:
                     self.validation.draw_grid(self.ema or self.module.adapter, self.step)
             self.logbook.write(self.step, row)
         self.progress.advance(1, **figures)
@@ -123,4 +123,4 @@ class Supervisor(lightning.Callback):
             }
             checkpoint = Checkpoint(tensors, counters)
             save_checkpoint(self.context.folder, checkpoint, self.settings.keep_checkpoints)
-        team.barrier()
+        team.gather(None)

@@ -50,16 +50,20 @@ class Validation:
         return results
 
     def draw_grid(self, adapter: Adapter, step: int) -> None:
-        """Contents down the left, references along the top."""
-        recipe, renderings = self.context.recipe, self.batches.renderings
-        count = recipe.adapter.sample_images
-        styles = list(recipe.styles)[:count]
+        """Contents down the left, references along the top. Every rank must call this."""
+        recipe, renderings, team = self.context.recipe, self.batches.renderings, self.context.team
+        styles = list(recipe.styles)[: recipe.adapter.sample_images]
         references = [renderings.get(renderings.contents[-1], style) for style in styles]
-        rows: list[list[Image.Image | None]] = [[None, *map(self._picture, references)]]
-        for content in self.plain[:-1][:count]:
-            if stopping.requested():  # Saving matters more.
-                return
-            rows.append([self._picture(content), *self._transfers(adapter, content, references)])
+        contents = self.plain[:-1][: recipe.adapter.sample_images]
+        mine = {
+            content: [self._picture(content), *self._transfers(adapter, content, references)]
+            for content in contents[team.rank :: team.size]
+            if not stopping.requested()  # Saving matters more.
+        }
+        drawn = {content: row for share in team.gather(mine) for content, row in share.items()}
+        if not team.leads or len(drawn) < len(contents):
+            return
+        rows = [[None, *map(self._picture, references)], *(drawn[content] for content in contents)]
         path = self.context.folder / "samples" / f"step-{step:09d}.jpg"
         sheet = contact_sheet(rows, ["content", *styles], min(256, max(128, recipe.resolution)))
         write_bytes(path, to_jpeg(sheet))

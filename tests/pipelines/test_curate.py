@@ -266,6 +266,10 @@ def test_picks_need_caption_and_pixels_to_agree(tmp_path, monkeypatch):
         "by caption",
         "by CLIP",
     }
+    monkeypatch.delattr(Embedder, "images")  # A second pass has the verdicts of the first.
+    (tmp_path / "run/curate/manifest.json").unlink()
+    curate(tmp_path / "run", tmp_path / "in", *picks)
+    assert read_json(tmp_path / "run/curate/picks.json")["picks"] == picked
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from scadapter.pipelines.stages.extractor import ExtractorModule, Pairs, fit_pro
 from scadapter.pipelines.stages.screening import read_rejected, verdict
 from scadapter.pipelines.standins import provide
 from scadapter.pipelines.standins.builders import DEMO
+from scadapter.pipelines.training.loss_scale import LossScale
 from tests.support.pictures import distance, fill_folder
 from tests.support.runs import context_of, modified_times, refused, run
 
@@ -100,6 +101,17 @@ def test_a_trained_lora_gives_its_look_and_the_rendering_is_diffusers_own(tmp_pa
         generator=torch.Generator().manual_seed(derive_seed(0, "render", key)),
     )
     assert distance(result, stock.images[0]) < 3  # Two JPEG encodings lie between them.
+
+
+def test_a_lora_survives_fp16_overflow_and_stops_on_a_non_finite_loss(tmp_path, monkeypatch):
+    monkeypatch.setattr(LossScale, "INITIAL", 2.0**40)
+    run(tmp_path / "half", "--until", "loras", "trainer.precision=fp16")
+    assert all(
+        w.isfinite().all() for w in load_file(tmp_path / "half/loras/violet" / LORA).values()
+    )
+    message = refused(tmp_path / "wild", "loras.learning_rate=1e30", "loras.steps=4")
+    assert "A LoRA's loss is not finite" in message
+    assert [path.name for path in (tmp_path / "wild/loras").glob("*/style.json")] == ["style.json"]
 
 
 def test_renderings_do_not_depend_on_batches_workers_or_parts(smoke, tmp_path):

@@ -18,7 +18,8 @@ from scadapter.pipelines.stages import adapter as stage
 from scadapter.pipelines.training.checkpoints import load_checkpoint
 from scadapter.pipelines.training.layout import split_batch
 from scadapter.pipelines.training.logbook import read_metrics
-from scadapter.pipelines.training.module import Frozen, LossScale
+from scadapter.pipelines.training.loss_scale import LossScale
+from scadapter.pipelines.training.module import Frozen
 from scadapter.pipelines.training.supervisor import Supervisor
 from tests.support.runs import (
     QUIET,

@@ -1,9 +1,13 @@
 import subprocess
 
+import pytest
+
 from scadapter.configs.cluster import load_cluster
+from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
 from scadapter.pipelines.running.graph import find_stage
 from scadapter.pipelines.running.team import Team
+from scadapter.slurm.queue import call
 from scadapter.slurm.scripts import stage_scripts
 from tests.support.runs import cli, error_of
 
@@ -27,7 +31,7 @@ def test_a_split_stage_is_an_array_and_then_one_job(tmp_path):
     assert "--gres=gpu:1\n" in array
     assert "--part " in array
     assert "--part " not in last
-    assert "--gres" not in scripts("curate", tmp_path)[0]
+    assert ["--gres" in script for script in scripts("curate", tmp_path)] == [False, True]
 
 
 def test_the_papers_recipe_gives_valid_shell_without_slurm_or_downloads(tmp_path):
@@ -41,6 +45,22 @@ def test_submitting_without_slurm_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     settings = ["--out", tmp_path / "run", "adapter.global_batch_size=8"]
     assert "use `scadapter run`" in error_of("submit", "smoke", *settings)
+
+
+def test_gpus_that_torch_cannot_use_are_an_error_and_not_a_run_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    with pytest.raises(UserError, match="Update the driver"):
+        _ = Team().device
+
+
+def test_a_job_inherits_nothing_from_the_allocation_that_submits_it(monkeypatch):
+    for name in ("SLURM_MEM_PER_CPU", "RANK", "SLURM_CONF", "WANDB_MODE"):
+        monkeypatch.setenv(name, "1")
+    names = {line.partition("=")[0] for line in call("env").splitlines()}
+    assert names & {"SLURM_MEM_PER_CPU", "RANK", "SLURM_CONF", "WANDB_MODE"} == {
+        "SLURM_CONF",
+        "WANDB_MODE",
+    }
 
 
 def test_a_batch_script_without_srun_is_one_process(monkeypatch):
