@@ -118,16 +118,18 @@ def resuming(folder: Path) -> None:
     for name in names:
         os.link(folder / "index/one.json", folder / f"index/{name}.json")
     shards.write_catalogue({TRAIN: names, RENDERINGS: styled}, Buckets(512, 1))
-    usage = measure(sys.executable, __file__, "--resume", folder)
+    usage, later = (measure(sys.executable, __file__, "--resume", folder, n) for n in (1, 10_000))
     print(f"opening {shards.count(TRAIN):,} samples and reading step 90,000: {usage}")
+    print(f"  and on to step 100,000: {later}")
 
 
-def resume(folder: str) -> None:
+def resume(folder: str, steps: str) -> None:
     shards, settings = Shards(Path(folder)), load_recipe("sd15").adapter
     schedule = Schedule(shards, Renderings(shards, RENDERINGS), Buckets(512, 1), settings, 0)
-    for sample in schedule.samples(90_000, range(64)).vanilla:
-        assert isinstance(sample, Place)
-        shards.read(sample)
+    for step in range(90_000, 90_000 + int(steps)):
+        for sample in schedule.samples(step, range(8)).vanilla:  # One of 8 ranks.
+            assert isinstance(sample, Place)
+            shards.read(sample)
 
 
 def memory(folder: Path) -> None:
@@ -182,12 +184,12 @@ def main() -> None:
     parser.add_argument("--only", choices=("selection", "resuming", "memory", "resizing"))
     parser.add_argument("--img2dataset", help="its command, from an environment of its own")
     parser.add_argument("--plan", nargs=2, help=argparse.SUPPRESS)
-    parser.add_argument("--resume", help=argparse.SUPPRESS)
+    parser.add_argument("--resume", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.plan:
         return plan(*arguments.plan)
     if arguments.resume:
-        return resume(arguments.resume)
+        return resume(*arguments.resume)
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
     subprocess.run(
         [sys.executable, "-m", "scadapter", "prefetch", "smoke"], capture_output=True, check=True

@@ -3,7 +3,6 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import urlsplit
 
 STANDIN = "standin:"
 _STANDINS_VERSION = 1  # Raise it when a stand-in's files change, so that caches are rebuilt.
@@ -33,8 +32,7 @@ def anchor_path(location: str) -> str:
     if not location.strip():
         raise ValueError("must not be empty")
     if is_url(location):
-        parts = urlsplit(location)
-        if parts.password or (parts.scheme.startswith("http") and (parts.username or parts.query)):
+        if re.search(r"://[^/]*:[^@]*@|^https?://[^/]*@|\?.*=", location):
             raise ValueError(
                 "holds a password or a query, which would be saved with the run. "
                 "Give credentials through the environment or ~/.netrc"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from scadapter.configs.errors import UserError
 
@@ -20,6 +20,15 @@ SUFFIXES = (
 MAX_PIXELS = 250_000_000
 # Pillow knows many more formats, among them EPS, which it would hand to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns at this, and refuses twice as many.
@@ -79,14 +88,15 @@ def decode_image(source: Path | bytes, short_side: int | None = None) -> Decoded
         raise BadSampleError("not an image") from None
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise BadSampleError(str(error.strerror).lower()) from None
-    except (OSError, EOFError, SyntaxError, ValueError, RuntimeError):
+    except Exception:  # Pillow's decoders meet damage with errors of every kind.
         raise BadSampleError("a damaged or cut image") from None
     return Decoded(result, (long, short) if result.width > result.height else (short, long))
 
 
 def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
     """Apply the EXIF rotation and the ICC profile, and put transparent parts on white."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # TIFF turns itself upright here, and then forgets its orientation.
+    turn = _TURNS.get(_orientation(image))
     profile = image.info.get("icc_profile")
     image = _to_eight_bits(image)
     if image.has_transparency_data:
@@ -102,7 +112,15 @@ def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
     if alpha:
         rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
     rgb.info.clear()
-    return rgb
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> int:
+    """`ImageOps.exif_transpose` would also write the other tags anew, and fail on a damaged one."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return 1
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -29,7 +29,7 @@ class ImageLane:
     ) -> None:
         @functools.lru_cache(2 * stream.window)
         def rows(shard: int) -> list[int]:
-            samples = shards.index(names[shard]).samples
+            samples = shards.read_index(names[shard]).samples
             return [row for row, meta in enumerate(samples) if bucket_name(meta, buckets) == bucket]
 
         self.names, self.stream, self._rows = names, stream, rows
@@ -52,6 +52,7 @@ class RenderingLane:
 def image_lanes(shards: Shards, buckets: Buckets, seed: int, window: int) -> list[Lane]:
     """All lanes go through the shards in the same order and at the same pace."""
     catalogue = shards.catalogue(TRAIN)
+    shards.check_window(TRAIN, window)
     names = list(catalogue)
     lanes: list[Lane] = []
     for bucket in sorted({bucket for counts in catalogue.values() for bucket in counts}):

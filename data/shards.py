@@ -9,22 +9,24 @@ A shard exists once its index does.
 
 import functools
 import json
+import os
 import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Storage
+from scadapter.data import remote
 from scadapter.data.buckets import Buckets
 from scadapter.data.files import atomic, check_version, read_json, write_json
 from scadapter.data.images import decode_image
-from scadapter.data.remote import Remote, file_sha256
 
 VERSION = 1
 TRAIN, HELD_OUT, RENDERINGS = "train", "heldout", "renderings"
@@ -49,9 +51,10 @@ class Record(NamedTuple):
 class ShardIndex:
     size: int
     sha256: str
+    suffix: str
     samples: list[Meta]
-    payloads: list[tuple[str, int, int, int]]  # Suffix, offset, length, CRC-32.
-    uploaded: bool = False
+    spans: list[list[int]]  # Offset and length of the payload, and of the .json; CRC-32 of both.
+    uploaded_to: str | None = None  # The storage.url under which the only copy is.
     notes: dict[str, Any] = field(default_factory=dict)
     version: int = VERSION
 
@@ -60,40 +63,24 @@ class Shards:
     """The shards of one stage. With `storage.url`, those of the training set may be remote."""
 
     def __init__(self, folder: Path, storage: Storage | None = None) -> None:
-        self.folder = folder
-        self.remote = Remote(storage) if storage and storage.url else None
-        self.index = functools.lru_cache(256)(self.read_index)
+        self.folder, self.storage = folder, storage or Storage()
+        self.remote = remote.Remote(self.storage)
+        self._spans = functools.lru_cache(1024)(self._read_spans)
 
     def write(
         self, name: str, records: Iterable[Record], notes: dict[str, Any] | None = None
     ) -> None:
         """`notes` is stored after the last record, so a generator may still add to it."""
-        from webdataset import TarWriter
-
-        samples, checks = [], []
         with atomic(self._tar(name)) as partial:
-            with partial.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-                for meta, suffix, payload in records:
-                    text = {"json": json.dumps(meta), "txt": meta["caption"]}
-                    members = {kind: value.encode() for kind, value in text.items()}
-                    tar.write({"__key__": meta["key"], suffix: payload, **members})
-                    samples.append(meta)
-                    checks.append((suffix, zlib.crc32(payload)))
-            with tarfile.open(partial) as written:
-                spans = {member.name: (member.offset_data, member.size) for member in written}
-            payloads = [
-                (suffix, *spans[f"{meta['key']}.{suffix}"], crc)
-                for meta, (suffix, crc) in zip(samples, checks, strict=True)
-            ]
-            index = ShardIndex(partial.stat().st_size, file_sha256(partial), samples, payloads)
+            index = _write_tar(partial, records)
             index.notes = notes or {}
             self.forget(name)
-        if self.remote and self.remote.uploads and name.startswith(TRAIN):
-            self.remote.upload(self._tar(name), f"{self.folder.name}/{name}.tar")
+        if self.storage.url and self.storage.upload and name.startswith(TRAIN):
+            index.uploaded_to = self.storage.url
+            remote.upload(self._tar(name), self._url(name, index))
             self._tar(name).unlink()
-            index.uploaded = True
         write_json(self._index(name), vars(index), indent=None)
-        self.index.cache_clear()
+        self._spans.cache_clear()
 
     def forget(self, name: str) -> None:
         self._index(name).unlink(missing_ok=True)
@@ -101,8 +88,7 @@ class Shards:
     def is_written(self, name: str) -> bool:
         if not self._index(name).exists():
             return False
-        index = self.read_index(name)
-        return index.uploaded or self._is_whole(name, index.size)
+        return self._is_whole(name, self.read_index(name).size)
 
     def read_index(self, name: str) -> ShardIndex:
         document = read_json(self._index(name))
@@ -136,28 +122,45 @@ class Shards:
                 yield Place(name, row), meta
 
     def read(self, place: Place) -> Record:
-        index = self.index(place.shard)
-        suffix, offset, length, crc = index.payloads[place.row]
+        index, spans = self._spans(place.shard)
+        *pieces, crc = spans[place.row].tolist()
         with self._open(place.shard, index) as file:
-            file.seek(offset)
-            payload = file.read(length)
-        if zlib.crc32(payload) != crc:
+            payload = os.pread(file.fileno(), pieces[1], pieces[0])
+            meta = os.pread(file.fileno(), pieces[3], pieces[2])
+        if zlib.crc32(meta, zlib.crc32(payload)) != crc:
             raise self._damaged(place.shard, "damaged")
-        return Record(index.samples[place.row], suffix, payload)
+        return Record(json.loads(meta), index.suffix, payload)
+
+    def check_window(self, group: str, window: int) -> None:
+        """With too small a cache, nearly every sample would cost the download of a shard."""
+        entries = read_json(self.folder / "shards.json")["groups"][group]
+        sizes = [entry["size"] for entry in entries if not self._tar(entry["name"]).exists()]
+        self.remote.check_room(sum(sorted(sizes)[-window - 1 :]))
+
+    def _read_spans(self, name: str) -> tuple[ShardIndex, np.ndarray]:
+        """The index without its metadata, so that a thousand of them take 40 MB."""
+        index = self.read_index(name)
+        return replace(index, samples=[], spans=[], notes={}), np.array(index.spans, np.int64)
 
     def _open(self, name: str, index: ShardIndex) -> BinaryIO:
         try:
             return self._tar(name).open("rb")
         except FileNotFoundError:
-            if not self.remote:
+            if not (self.storage.url or index.uploaded_to):
                 raise self._damaged(name, "missing") from None
-        return self.remote.open(f"{self.folder.name}/{name}.tar", index.size, index.sha256)
+        return self.remote.open(self._url(name, index), index.size, index.sha256)
+
+    def _url(self, name: str, index: ShardIndex) -> str:
+        """Uploads are named by their content too, so that runs may share one storage.url."""
+        tag = f"-{index.sha256[:16]}" if index.uploaded_to else ""
+        base = str(self.storage.url or index.uploaded_to).rstrip("/")
+        return f"{base}/{self.folder.name}/{name}{tag}.tar"
 
     def _is_whole(self, name: str, size: int) -> bool:
         try:
             return self._tar(name).stat().st_size == size
         except FileNotFoundError:
-            return self.remote is not None
+            return bool(self.storage.url or self.read_index(name).uploaded_to)
 
     def _damaged(self, name: str, how: str) -> UserError:
         return UserError(
@@ -171,6 +174,25 @@ class Shards:
 
     def _index(self, name: str) -> Path:
         return self.folder / "index" / f"{name}.json"
+
+
+def _write_tar(path: Path, records: Iterable[Record]) -> ShardIndex:
+    from webdataset import TarWriter
+
+    samples, checks, suffix = [], [], ""
+    with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
+        for meta, suffix, payload in records:
+            texts = {"json": json.dumps(meta).encode(), "txt": meta["caption"].encode()}
+            tar.write({"__key__": meta["key"], suffix: payload, **texts})
+            samples.append(meta)
+            checks.append(zlib.crc32(texts["json"], zlib.crc32(payload)))
+    with tarfile.open(path) as written:
+        places = {member.name: (member.offset_data, member.size) for member in written}
+    spans = [
+        [*places[f"{meta['key']}.{suffix}"], *places[f"{meta['key']}.json"], crc]
+        for meta, crc in zip(samples, checks, strict=True)
+    ]
+    return ShardIndex(path.stat().st_size, remote.file_sha256(path), suffix, samples, spans)
 
 
 def bucket_name(meta: Meta, buckets: Buckets) -> str:

@@ -6,12 +6,21 @@ from typing import NamedTuple
 
 from scadapter.configs.errors import UserError
 
+MAX_ASPECT = 16
+
 
 class Controls(NamedTuple):
     prompt: str = ""
     seed: int = 0
     content_strength: float = 1.0
     style_strength: float = 1.0
+
+
+def check_size(size: tuple[int, int], name: object) -> None:
+    if max(size) > MAX_ASPECT * min(size):
+        raise UserError(
+            f"{name} is {size[0]} x {size[1]}, over {MAX_ASPECT} times as long as wide. Crop it."
+        )
 
 
 def check_controls(weights: Sequence[float], styles: int, omega: float, controls: Controls) -> None:

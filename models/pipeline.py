@@ -19,14 +19,13 @@ from scadapter.data.pixels import to_image, to_tensor
 from scadapter.models.adapter import Adapter, Condition
 from scadapter.models.attention import install_injection
 from scadapter.models.backbone import Backbone, loading
-from scadapter.models.controls import Controls, check_controls
+from scadapter.models.controls import Controls, check_controls, check_size
 from scadapter.models.export import PROJECTOR, WEIGHTS, ExportConfig, read_config
 from scadapter.models.extractors import Clip, Extractors
 from scadapter.models.precision import choose_dtype
 from scadapter.models.transfer import transfer
 
 Picture = Image.Image | str | Path
-MAX_ASPECT = 16
 
 
 class SCAdapterPipeline:
@@ -96,11 +95,7 @@ class SCAdapterPipeline:
             size = image.size
         else:
             image, size = load_image(Path(picture), 4 * side)
-        if max(size) > MAX_ASPECT * min(size):
-            raise UserError(
-                f"A picture of {size[0]} x {size[1]} is over {MAX_ASPECT} times as long as it is "
-                "wide. Crop it."
-            )
+        check_size(size, "The picture" if isinstance(picture, Image.Image) else picture)
         scale = side / math.sqrt(size[0] * size[1])
         width, height = (max(1, round(length * scale / 8)) * 8 for length in size)
         return to_tensor(image.resize((width, height), Image.Resampling.LANCZOS)), size

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,6 +13,7 @@ from typing import Literal, NamedTuple, Protocol
 from scadapter.configs.errors import UserError, explain
 from scadapter.configs.locations import STANDIN, local_path
 from scadapter.configs.schema import Recipe
+from scadapter.data import remote
 from scadapter.data.images import find_images
 from scadapter.data.sources.source import find_source
 from scadapter.models import hub
@@ -18,7 +21,7 @@ from scadapter.pipelines.running.folder import check_folder
 from scadapter.pipelines.running.graph import STAGES
 from scadapter.pipelines.running.inputs import needed_models
 from scadapter.pipelines.running.launch import count_devices
-from scadapter.pipelines.running.records import refuse_stale, survey
+from scadapter.pipelines.running.records import read_counts, refuse_stale, survey
 from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.running.tracking import is_logged_in
 from scadapter.pipelines.training.layout import split_batch
@@ -49,6 +52,7 @@ class Scheduler(Protocol):
 def examine(recipe: Recipe, run: Path, cluster: Scheduler | None) -> Iterator[Finding]:
     doctor = _Doctor(recipe, run, cluster)
     checks: dict[str, Callable[[], Verdict]] = {"run folder": doctor.folder, "data": doctor.data}
+    checks["storage"] = doctor.storage
     for role, location in needed_models(recipe, STAGES).items():
         locate = partial(hub.locate, layout=hub.LAYOUTS[role])
         checks[f"models.{role}"] = partial(_model, location, locate)
@@ -105,8 +109,11 @@ class _Doctor:
     def data(self) -> Verdict:
         settings = self.recipe.curate
         self.images = settings.limit
-        source = find_source(settings.source)
-        count = source.peek(settings)
+        if survey(self.recipe, self.run, ())[0].state == "finished":
+            self.images = read_counts(self.run, "curate")["images"]
+            return "ok", f"{self.images:,} images, already curated"
+        source = find_source(settings)
+        count = source.try_out(settings)
         if count is not None:
             self.images = min(count, settings.limit or count)
             if self.images < settings.held_out + 2:
@@ -116,6 +123,16 @@ class _Doctor:
                 )
         found = f"{count:,} images" if source.kind == "folder" else f"{len(source.files):,} files"
         return "ok", f"a {source.kind} of {found}"
+
+    def storage(self) -> Verdict:
+        settings = self.recipe.storage
+        if not settings.url or not settings.upload:
+            return "ok", f"read-only: {settings.url}" if settings.url else "the run's folder"
+        probe = f"{settings.url.rstrip('/')}/doctor-{uuid.uuid4().hex}"
+        with tempfile.NamedTemporaryFile() as file:
+            remote.upload(Path(file.name), probe)
+        remote.delete(probe)
+        return "ok", f"{settings.url} can be written"
 
     def gpus(self) -> Verdict:
         import torch

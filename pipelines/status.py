@@ -29,7 +29,13 @@ def describe_plan(recipe: Recipe, run: Path, stages: Sequence[Stage], discard_st
     standings = survey(recipe, run, stages)
     if not discard_stale:
         refuse_stale(standings)
-    rows = [(s.stage.name, _PLANS[s.state]) for s in standings if s.stage in stages]
+    rows = []
+    for standing in standings:
+        plan = _PLANS[standing.state]
+        if standing.stage in stages:
+            rows.append((standing.stage.name, plan))
+        elif standing.state in ("stale", "outgrown"):
+            rows.append((standing.stage.name, plan.removesuffix(" and run")))
     return f"{run}\n{_table(rows)}"
 
 

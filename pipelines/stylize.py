@@ -15,7 +15,7 @@ from tqdm import tqdm
 from scadapter.configs.errors import UserError
 from scadapter.data.files import atomic
 from scadapter.data.images import find_images, is_image_name, load_image
-from scadapter.models.controls import Controls, check_controls
+from scadapter.models.controls import Controls, check_controls, check_size
 from scadapter.models.export import read_config
 from scadapter.pipelines.running.team import Team
 
@@ -62,7 +62,7 @@ def stylize(request: Request) -> list[Path]:
     choices = [_images(reference.path, request.out) for reference in request.styles]
     targets = _name_results(request, contents, choices)
     for path in {*contents, *itertools.chain(*choices)}:
-        load_image(path, 8)
+        check_size(load_image(path, 8).full_size, path)
 
     import torch  # Only now, so that a mistake is reported at once.
 

@@ -63,7 +63,7 @@ class Submission:
         unfinished = [s.stage for s in self._survey() if s.state != "finished"]
         queued_jobs()
         if STAGES[0] in unfinished:
-            find_source(self.recipe.curate.source)
+            find_source(self.recipe.curate)
         fetch_models(self.recipe, unfinished)
         with lock(self.run, "submit", wait=True):
             queued = self._queued()

@@ -3,8 +3,8 @@
 import hashlib
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import Semaphore
 from typing import NamedTuple
 
@@ -22,9 +22,24 @@ class Skipped(NamedTuple):
 
 
 def convert_all(
-    entries: Iterable[Entry], settings: Curate, resolution: int, threads: int, cores: int
+    entries: Iterable[Entry],
+    settings: Curate,
+    resolution: int,
+    threads: int,
+    cores: int,
+    poll: Callable[[], None],
 ) -> Iterator[Record | Skipped]:
-    """In the order given. `threads` fetch at once, but only `cores` hold a decoded image."""
+    """In the order given. `threads` fetch at once, but only `cores` hold a decoded image.
+
+    `poll` is called at least once a second, and may raise to end the work.
+    """
+
+    def oldest() -> Record | Skipped:
+        poll()
+        while not wait([running[0]], timeout=1).done:
+            poll()
+        return running.popleft().result()
+
     decoding = Semaphore(cores)
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[Record | Skipped]] = deque()
@@ -33,9 +48,9 @@ def convert_all(
             running.append(pool.submit(_convert, entry, settings, resolution, decoding))
             # Reading ahead keeps the threads busy while one download stalls.
             while running and (len(running) > 8 * threads or running[0].done()):
-                yield running.popleft().result()
+                yield oldest()
         while running:
-            yield running.popleft().result()
+            yield oldest()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

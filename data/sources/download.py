@@ -9,15 +9,15 @@ import urllib3
 
 from scadapter.configs.schema import Download
 from scadapter.data.images import BadSampleError
+from scadapter.data.urls import pause
 
 _PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
-MAX_WAIT = 120.0  # Seconds. A server that asks for more is asked again after this long.
 
 
 class _RetryableError(BadSampleError):
-    def __init__(self, reason: str, wait: float = 0.0) -> None:
+    def __init__(self, reason: str, retry_after: str | None = None) -> None:
         super().__init__(reason)
-        self.wait = wait
+        self.retry_after = retry_after
 
 
 class Downloader:
@@ -32,7 +32,7 @@ class Downloader:
             try:
                 return self._attempt(url, md5)
             except _RetryableError as error:
-                time.sleep(min(MAX_WAIT, max(error.wait, 0.25 * 2**attempt)))
+                pause(attempt, error.retry_after)
         return self._attempt(url, md5)
 
     def _attempt(self, url: str, md5: str | None) -> bytes:
@@ -70,10 +70,6 @@ class Downloader:
 def _check_status(response: requests.Response) -> None:
     reason = f"HTTP {response.status_code}"
     if response.status_code in _PASSING_FAULTS:
-        try:
-            wait = urllib3.Retry().get_retry_after(response.raw) or 0.0
-        except urllib3.exceptions.InvalidHeader:
-            wait = 0.0
-        raise _RetryableError(reason, wait)
+        raise _RetryableError(reason, response.headers.get("Retry-After"))
     if response.status_code != 200:
         raise BadSampleError(reason)

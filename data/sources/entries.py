@@ -1,6 +1,7 @@
 """What every kind of source yields."""
 
 import hashlib
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,9 @@ class Entry:
     fetch: Callable[[], bytes]  # Raises BadSampleError.
 
 
-def key_number(identity: str) -> int:
+def key_number(identity: str | bytes) -> int:
     """Keys order the images, which shuffles them without a seed."""
-    return int.from_bytes(hashlib.sha256(identity.encode(errors="replace")).digest()[:8])
+    return int.from_bytes(hashlib.sha256(os.fsencode(identity)).digest()[:8])
 
 
 def key_text(number: int) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import posixpath
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -22,10 +23,11 @@ def list_folder(folder: Path) -> Iterator[Row]:
     names = list(walk_files(folder))
     images = [name for name in names if is_image_name(name)]
     texts = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
+    present = set(map(_comparable, images))
     described: dict[str, Row] = {}
     for name in names:
         if posixpath.basename(name).lower() in _METADATA:
-            described |= _read_metadata(folder, name, images)
+            described |= _read_metadata(folder, name, present)
     for name in images:
         row = described.get(_comparable(name), {})
         text = texts.get(name.rpartition(".")[0]) or texts.get(name)
@@ -34,10 +36,24 @@ def list_folder(folder: Path) -> Iterator[Row]:
         yield row | {"key": key_number(name), "name": name}
 
 
+def source_files(folder: Path) -> list[str]:
+    """The files that `list_folder` depends on: images, their captions, and tables."""
+    names = list(walk_files(folder))
+    images = set(filter(is_image_name, names))
+    captioned = images | {name.rpartition(".")[0] for name in images}
+    return [
+        name
+        for name in names
+        if name in images
+        or (name.lower().endswith(".txt") and name[:-4] in captioned)
+        or posixpath.basename(name).lower() in _METADATA
+    ]
+
+
 def folder_entries(folder: Path, rows: Iterable[dict[str, Any]]) -> Iterator[Entry]:
     for row in rows:
-        fetch = functools.partial(_read_file, folder / row["name"])
-        yield Entry(key_text(row["key"]), row["name"], row, fetch)
+        name = os.fsdecode(row["name"])
+        yield Entry(key_text(row["key"]), name, row, functools.partial(_read_file, folder / name))
 
 
 def _read_file(path: Path) -> bytes:
@@ -52,6 +68,8 @@ def _read_caption(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {str(error.strerror).lower()}.") from None
 
 
 def _comparable(name: str) -> str:
@@ -59,16 +77,18 @@ def _comparable(name: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
 
 
-def _read_metadata(folder: Path, table: str, images: list[str]) -> dict[str, Row]:
+def _read_metadata(folder: Path, table: str, images: set[str]) -> dict[str, Row]:
     described: dict[str, Row] = {}
-    for row in read_rows(str(folder / table), "file_name"):
+    with (folder / table).open("rb") as file:
+        rows = list(read_rows(file, str(folder / table), "file_name"))
+    for row in rows:
         name = _comparable(posixpath.join(posixpath.dirname(table), str(row["file_name"] or "")))
         fields = {column: row[column] for column in ("caption", *CREDITS) if column in row}
         if described.setdefault(name, fields) != fields:
             raise UserError(f"{folder / table} describes {name} twice, differently. Keep one row.")
     if described and not any(described.values()):
         raise UserError(f"{folder / table} has no column named caption or text. Add one.")
-    strays = sorted(described.keys() - set(map(_comparable, images)))
+    strays = sorted(described.keys() - images)
     if strays and len(strays) == len(described):
         raise UserError(
             f"No row of {folder / table} names an image that is there (such as {strays[0]}). "

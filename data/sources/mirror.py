@@ -3,36 +3,67 @@
 import itertools
 import json
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-import fsspec
-
-from scadapter.configs.errors import UserError
+from scadapter.configs.schema import Download
 from scadapter.data.images import BadSampleError, is_image_name
 from scadapter.data.sources.entries import Entry, key_number, key_text, named_columns
+from scadapter.data.urls import MissingError, open_filesystem, retrying
 
 _Member = tuple[str, bytes | None]  # None stands for content over the size limit.
-CUT = "the source shard is cut short"
+_Group = tuple[str, list[_Member]]  # The members that share a stem.
+CUT, MISSING = "the source shard is cut short", "the source shard is missing"
+_MAX_SIDE_FILES = 16
 
 
-def mirror_entries(url: str, number: int, max_bytes: float) -> Iterator[Entry]:
+def mirror_entries(url: str, number: int, settings: Download) -> Iterator[Entry]:
     """The samples of source shard `number`. Only as much is read as is asked for."""
     shard = url.rpartition("/")[2]
-    try:
-        filesystem, path = fsspec.url_to_fs(url)
+
+    is_cut = False
+
+    def whole(by_stem: Iterable[tuple[str, Iterator[_Member]]]) -> Iterator[_Group]:
+        nonlocal is_cut
+        try:
+            yield from ((stem, list(members)) for stem, members in by_stem)
+        except tarfile.ReadError:
+            is_cut = True
+
+    def read() -> Iterator[Entry]:
+        filesystem, path = open_filesystem(url, settings)
         # Block size 0 is a single streaming request, which needs no support for ranges.
         options = {"block_size": 0} if url.startswith(("http", "hf:")) else {}
         with filesystem.open(path, "rb", **options) as stream:
-            by_stem = itertools.groupby(_members(stream, max_bytes), lambda m: _split(m[0])[0])
-            for stem, members in by_stem:
-                key = key_text(key_number(f"{number}/{stem}"))
-                yield _entry(key, f"{shard}/{stem}", list(members))
-    except tarfile.ReadError:
-        yield Entry(key_text(number), shard, {}, _failing(CUT))
-    except Exception as error:  # Each of fsspec's file systems has errors of its own.
-        cause = "it is not there" if isinstance(error, FileNotFoundError) else error
-        raise UserError(f"Cannot read {url}: {cause}. Run again to go on from there.") from None
+            members = _members(stream, settings.max_megabytes * 1e6)
+            by_stem = itertools.groupby(members, lambda member: _split(member[0])[0])
+            for stem, group in _samples(whole(by_stem)):
+                yield _entry(key_text(key_number(f"{number}/{stem}")), f"{shard}/{stem}", group)
+        if is_cut:
+            yield Entry("", shard, {}, _failing(CUT))
+
+    try:
+        yield from retrying(url, read, settings)
+    except MissingError:
+        yield Entry("", shard, {}, _failing(MISSING))
+
+
+def _samples(groups: Iterable[_Group]) -> Iterator[_Group]:
+    """Leave out side files: `7.depth.png` belongs to `7.jpg`, but `a.v1.jpg` may be a sample."""
+
+    def key(group: _Group) -> str:
+        folder, slash, name = group[0].rpartition("/")
+        return folder + slash + name.partition(".")[0]
+
+    for plain, related in itertools.groupby(groups, key):
+        head: dict[str, list[_Member]] = {}  # A side file may lie between a sample's own files.
+        for stem, members in itertools.islice(related, _MAX_SIDE_FILES):
+            head.setdefault(stem, []).extend(members)
+        for stem, members in itertools.chain(head.items(), related):
+            names = [name for name, _ in members]
+            is_whole = any(map(is_image_name, names)) and not all(map(is_image_name, names))
+            if stem == plain or is_whole or plain not in head:
+                yield stem, members
 
 
 def _members(stream: IO[bytes], max_bytes: float) -> Iterator[_Member]:

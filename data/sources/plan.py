@@ -5,6 +5,7 @@ keys' top bits, so memory holds the keys and one such part, whatever the size of
 """
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,8 +22,10 @@ from scadapter.data.captions import word_pattern
 from scadapter.data.files import atomic
 from scadapter.data.sources.entries import CREDITS
 
+# A file's name is bytes, since it need not be UTF-8.
 SCHEMA = pa.schema(
-    {"key": pa.uint64()} | dict.fromkeys(("name", "caption", "hash", *CREDITS), pa.string())
+    {"key": pa.uint64(), "name": pa.binary()}
+    | dict.fromkeys(("caption", "hash", *CREDITS), pa.string())
 )
 BATCH = 50_000
 _PART_BITS = 7
@@ -30,7 +33,9 @@ _PART_BITS = 7
 
 def as_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> Iterator[pa.Table]:
     def cell(value: Any, name: str) -> Any:
-        return None if value in (None, "") else value if name == "key" else str(value)
+        if value in (None, "") or name == "key":
+            return None if value == "" else value
+        return os.fsencode(value) if name == "name" else str(value).encode(errors="replace")
 
     remaining = iter(rows)
     while batch := list(itertools.islice(remaining, BATCH // 10)):

@@ -2,54 +2,65 @@
 
 import functools
 import itertools
+import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
-from urllib.parse import urlsplit
+from typing import IO, Any
 
-import fsspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Curate
+from scadapter.configs.schema import Curate, Download
 from scadapter.data.sources.download import Downloader
 from scadapter.data.sources.entries import CREDITS, Entry, key_number, key_text, named_columns
 from scadapter.data.sources.plan import BATCH, SCHEMA, as_batches
 from scadapter.data.sources.text_tables import read_rows
+from scadapter.data.urls import open_filesystem, retrying
 
 _COLUMNS = ("url", "caption", "hash", "width", "height", "mime_type", *CREDITS)
 
 
-def list_table(files: Iterable[str], settings: Curate) -> Iterator[pa.Table]:
-    """The rows whose metadata passes, in the plan's schema. Nothing is downloaded."""
+def list_table(files: Iterable[str], settings: Curate, tally: Counter[str]) -> Iterator[pa.Table]:
+    """The rows whose metadata passes, in the plan's schema. No image is downloaded."""
     for file in files:
-        read = _parquet_batches if file.lower().endswith(".parquet") else _text_batches
-        for batch in read(file):
+        read = functools.partial(_batches, file, settings.download)
+        for batch in retrying(file, read, settings.download):
             if "caption" not in batch.column_names:
                 raise UserError(f"{file} has no column named caption or text. Add one.")
-            yield _as_plan(batch.filter(_passes(batch, settings, file)))
+            passed = batch.filter(_passes(batch, settings, file))
+            unnamed = batch["url"].null_count
+            tally.update(rows=len(batch), without_url=unnamed)
+            tally.update(wrong_size_or_type=len(batch) - len(passed) - unnamed)
+            yield _as_plan(passed, file)
 
 
 def table_entries(rows: Iterable[dict[str, Any]], downloader: Downloader) -> Iterator[Entry]:
     for row in rows:
-        fetch = functools.partial(downloader.get, row["name"], row["hash"])
-        yield Entry(key_text(row["key"]), _without_secrets(row["name"]), row, fetch)
+        url = os.fsdecode(row["name"])
+        fetch = functools.partial(downloader.get, url, row["hash"])
+        yield Entry(key_text(row["key"]), _without_secrets(url), row, fetch)
 
 
 def _without_secrets(url: str) -> str:
-    """A signed URL carries its token in the query."""
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        return url.partition("?")[0]
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+    """Leave out a password, and all of a query but short numbers: the rest may be a signature."""
+    return re.sub(
+        r"(?<=[?&])([^=&]*=)(?!\d{1,12}(&|$))[^&]*", r"\1...", re.sub(r"//[^/]*@", "//", url)
+    )
 
 
-def _parquet_batches(file: str) -> Iterator[pa.Table]:
-    filesystem, path = fsspec.url_to_fs(file)
+def _batches(file: str, settings: Download) -> Iterator[pa.Table]:
+    filesystem, path = open_filesystem(file, settings)
+    with filesystem.open(path) as stream:
+        read = _parquet_batches if file.lower().endswith(".parquet") else _text_batches
+        yield from read(stream, file)
+
+
+def _parquet_batches(stream: IO[bytes], file: str) -> Iterator[pa.Table]:
     try:
-        with filesystem.open(path) as stream, pq.ParquetFile(stream) as parquet:
+        with pq.ParquetFile(stream) as parquet:
             found = named_columns(parquet.schema_arrow.names)
             if "url" not in found:
                 raise UserError(f"{file} has no column named url.")
@@ -60,8 +71,8 @@ def _parquet_batches(file: str) -> Iterator[pa.Table]:
         raise UserError(f"{file} is not a whole Parquet file. Fetch it again.") from None
 
 
-def _text_batches(file: str) -> Iterator[pa.Table]:
-    rows = read_rows(file, "url")
+def _text_batches(stream: IO[bytes], file: str) -> Iterator[pa.Table]:
+    rows = read_rows(stream, file, "url")
     head = list(itertools.islice(rows, 1000))
     names = [name for name in _COLUMNS if any(name in row for row in head)]
     return as_batches(itertools.chain(head, rows), pa.schema(dict.fromkeys(names, pa.string())))
@@ -94,17 +105,17 @@ def _pixels(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(pa.float64())
 
 
-def _as_plan(batch: pa.Table) -> pa.Table:
-    columns = {
-        name: batch[name].cast(pa.string())
-        if name in batch.column_names
-        else pa.nulls(len(batch), pa.string())
-        for name in ("url", "caption", "hash", *CREDITS)
-    }
+def _as_plan(batch: pa.Table, file: str) -> pa.Table:
+    columns = dict.fromkeys(("url", "caption", "hash", *CREDITS), pa.nulls(len(batch), pa.string()))
+    for name in columns.keys() & set(batch.column_names):
+        try:
+            columns[name] = batch[name].cast(pa.string())
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            raise UserError(f"{file}: {name} should be text, and is {batch[name].type}.") from None
     columns["name"] = columns.pop("url")
     # A column named hash need not be an MD5: LAION's is not.
     digests = pc.ascii_lower(columns["hash"])
     columns["hash"] = pc.if_else(pc.equal(pc.binary_length(digests), 32), digests, None)
     identities = pc.coalesce(columns["hash"], columns["name"]).to_pylist()
     columns["key"] = pa.array(map(key_number, identities), pa.uint64(), size=len(batch))
-    return pa.table(columns).select(SCHEMA.names)
+    return pa.table(columns).select(SCHEMA.names).cast(SCHEMA)

@@ -1,11 +1,10 @@
 """CSV and JSON Lines files, as spreadsheets and editors save them."""
 
 import csv
+import io
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
-
-import fsspec
+from typing import IO, Any
 
 from scadapter.configs.errors import UserError
 from scadapter.data.sources.entries import column_name, named_columns
@@ -14,13 +13,11 @@ Row = dict[str, Any]
 _PREAMBLE = 20  # Lines that may stand above the header.
 
 
-def read_rows(location: str, required: str) -> Iterator[Row]:
+def read_rows(file: IO[bytes], location: str, required: str) -> Iterator[Row]:
     """The rows that are not empty, under our column names. One column is `required`."""
+    read = _json_rows if location.lower().endswith(".jsonl") else _csv_rows
     try:
-        filesystem, path = fsspec.url_to_fs(location)
-        with filesystem.open(path, "rt", encoding="utf-8-sig", newline="") as lines:
-            read = _json_rows if location.lower().endswith(".jsonl") else _csv_rows
-            yield from read(lines, location, required)
+        yield from read(io.TextIOWrapper(file, "utf-8-sig", newline=""), location, required)
     except UnicodeDecodeError:
         raise UserError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
 

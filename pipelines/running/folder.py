@@ -34,6 +34,8 @@ def adopt(recipe: Recipe, run: Path, standings: list[Standing], discard_stale: b
         refuse_stale(standings)
     if not (run / IDENTITY).exists():
         write_json(run / IDENTITY, {"version": 1, "group": f"{run.name}-{uuid.uuid4().hex[:6]}"})
+    for remains in run.glob(".discarded-*"):
+        remove(remains)
     for standing in reversed(standings):  # Last first: a kill never leaves results without inputs.
         if standing.state == "outgrown":
             _set_aside(standing)
@@ -70,7 +72,6 @@ def _discard(standing: Standing) -> None:
         log.info("Discarding %s.", folder)
     # Renamed first, so that a kill cannot leave a manifest beside half of its files.
     doomed = folder.with_name(f".discarded-{folder.name}")
-    remove(doomed)
     folder.rename(doomed)
     remove(doomed)
     if standing.stage is STAGES[-1]:

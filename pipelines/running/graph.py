@@ -13,8 +13,7 @@ _FILTER = ("triplets.keep", "styles.*.min_structure")
 _RENDERING = ("styles.*.denoise", "styles.*.lora_scale")
 # These decide how the work is done or watched, and not what comes of it.
 _OPERATIONAL = (
-    *("curate.download.threads", "curate.download.timeout", "curate.download.retries"),
-    *("curate.max_failure_rate", "triplets.keep.min_rate", "adapter.features"),
+    *("curate.download", "curate.max_failure_rate", "triplets.keep.min_rate", "adapter.features"),
     *("adapter.*_every", "adapter.keep_checkpoints", "adapter.sample_images"),
 )
 
@@ -40,7 +39,7 @@ class Stage:
 
 _DIFFUSION = ("backbone", "vae", "clip")
 _SAMPLING = (*_DIFFUSION, "canny", "tile")
-_PICKING = ("seed", "max_aspect", "models.clip", "curate.picks")
+_PICKING = ("seed", "max_aspect", "models.clip", "curate.picks", "curate.held_out")
 STAGES = (
     Stage("curate", "split", ("resolution", "curate", *_PICKING), ("clip",), revisable=_PICKING),
     Stage(

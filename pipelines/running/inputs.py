@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.locations import local_path
-from scadapter.configs.schema import Recipe
+from scadapter.configs.schema import Curate, Recipe
 from scadapter.data.images import walk_files
+from scadapter.data.sources.folder import source_files
 from scadapter.models import hub
 from scadapter.pipelines.running.graph import Stage
 
@@ -40,12 +41,14 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
     for role, location in needed_models(recipe, [stage]).items():
         found[f"models.{role}"] = _model_signature(location, hub.LAYOUTS[role])
     if stage.name == "curate":
-        found["curate.source"] = _source_signature(recipe.curate.source)
+        found["curate.source"] = _source_signature(recipe.curate)
     if stage.name == "loras":
         for name, style in recipe.styles.items():
-            for key, location in (("lora", style.lora), ("examples", style.examples)):
-                if location and (path := local_path(location)):
-                    found[f"styles.{name}.{key}"] = _digest([path])
+            for key, given in (("lora", style.lora), ("examples", style.examples)):
+                if given and (path := local_path(given)):
+                    found[f"styles.{name}.{key}"] = _digest(
+                        [path], source_files if key == "examples" else walk_files
+                    )
     return {key: value for key, value in found.items() if value}
 
 
@@ -58,20 +61,24 @@ def _model_signature(location: str, layout: hub.Layout) -> str | None:
         return None
 
 
-def _source_signature(location: str) -> str | None:
+def _source_signature(settings: Curate) -> str | None:
+    if not local_path(settings.source):
+        return None
     from scadapter.data.sources.source import find_source
 
     try:
-        return _digest(map(Path, find_source(location).files)) if local_path(location) else None
+        return _digest(map(Path, find_source(settings).files), source_files)
     except UserError:
         return None
 
 
-def _digest(paths: Iterable[Path]) -> str | None:
+def _digest(
+    paths: Iterable[Path], listing: Callable[[Path], Iterable[str]] = walk_files
+) -> str | None:
     """Of names, sizes and each file's middle. Times are left out, since copying changes them."""
     digest, count = hashlib.sha256(), 0
     for path in paths:
-        for name in walk_files(path) if path.is_dir() else [""]:
+        for name in listing(path) if path.is_dir() else [""]:
             try:
                 with (path / name).open("rb") as file:
                     size = file.seek(0, os.SEEK_END)

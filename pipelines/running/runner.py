@@ -17,10 +17,10 @@ from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.folder import CONFIG, adopt, check_folder, wandb_group
 from scadapter.pipelines.running.graph import STAGES, Stage
-from scadapter.pipelines.running.inputs import fetch_models
+from scadapter.pipelines.running.inputs import fetch_models, needed_models
 from scadapter.pipelines.running.launch import count_devices, launch
 from scadapter.pipelines.running.locks import lock
-from scadapter.pipelines.running.records import ERROR, Standing, refuse_stale, survey
+from scadapter.pipelines.running.records import ERROR, SETTINGS, Standing, refuse_stale, survey
 from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.training.layout import split_batch
 
@@ -78,7 +78,9 @@ def _prepare(job: Job, locks: contextlib.ExitStack) -> list[Standing]:
     if job.part:
         locks.enter_context(lock(job.run, f"part-{job.part[0]}"))
     with lock(job.run, "setup", wait=True):  # The parts of an array start at the same moment.
-        standings = survey(job.recipe, job.run, job.stages)
+        # One look at the inputs serves all parts. The job that finishes the stage looks again.
+        begun = job.part and (job.run / job.stages[0].name / SETTINGS).exists()
+        standings = survey(job.recipe, job.run, () if begun else job.stages)
         if not job.discard_stale:
             refuse_stale(standings)
         for earlier in standings[: STAGES.index(job.stages[0])]:
@@ -89,8 +91,9 @@ def _prepare(job: Job, locks: contextlib.ExitStack) -> list[Standing]:
                 )
         chosen = [standing for standing in standings if standing.stage in job.stages]
         unfinished = [standing.stage for standing in chosen if standing.state != "finished"]
-        # Fail now, not hours from now; and survey again, as the models' commits are now known.
-        if fetch_models(job.recipe, unfinished):
+        fetch_models(job.recipe, unfinished)  # Fail now, and not hours from now.
+        known = chosen[-1].inputs
+        if any(f"models.{role}" not in known for role in needed_models(job.recipe, unfinished)):
             standings = survey(job.recipe, job.run, job.stages)
         adopt(job.recipe, job.run, standings, job.discard_stale)
         if job.part and unfinished:

@@ -12,6 +12,7 @@ from scadapter.configs.schema import Curate
 from scadapter.data.files import write_csv
 from scadapter.data.shards import HELD_OUT, TRAIN, Place, Record, Shards
 from scadapter.data.sources.convert import Skipped, convert_all
+from scadapter.data.sources.mirror import CUT, MISSING
 from scadapter.data.sources.source import Plan
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
@@ -25,8 +26,8 @@ _DUPLICATE = "an exact duplicate"
 
 def work(context: Context) -> None:
     with lock(context.run, "plan", wait=True):
-        plan = Plan(context.folder, context.recipe.curate)
-    shards = context.shards()
+        plan, shards = Plan(context.folder, context.recipe.curate), context.shards()
+        _return_held_out(shards, plan)
     numbers = range(plan.shards)
     for number in context.pending(numbers, lambda n: shards.is_written(_name(n)), "shards"):
         skipped: list[Skipped] = []
@@ -35,10 +36,13 @@ def work(context: Context) -> None:
 
 def finish(context: Context) -> dict[str, Any]:
     settings, shards = context.recipe.curate, context.shards()
-    names = list(map(_name, range(Plan(context.folder, settings).shards)))
+    plan = Plan(context.folder, settings)
+    names = list(map(_name, range(plan.shards)))
     _hold_out_and_deduplicate(shards, names, settings, _list_skipped(context, names))
     reasons = _list_skipped(context, names)
     shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
+    if damaged := reasons[CUT] + reasons[MISSING]:
+        log.warning("%d of %d source shards are cut or missing.", damaged, len(names))
     if reasons:
         (reason, times), listing = reasons.most_common(1)[0], context.folder / "skipped.csv"
         log.info("Skipped %d images (%d: %s). See %s.", reasons.total(), times, reason, listing)
@@ -46,6 +50,7 @@ def finish(context: Context) -> dict[str, Any]:
         "images": shards.count(TRAIN),
         "held_out": settings.held_out,
         "shards": len(names),
+        "table_rows": plan.tally,
         "skipped": dict(reasons),
         "picks": pick(context),
     }
@@ -55,13 +60,25 @@ def _name(number: int) -> str:
     return f"{TRAIN}-{number:06d}"
 
 
+def _return_held_out(shards: Shards, plan: Plan) -> None:
+    """If the held-out shard is lost or has another size, remake the shards that gave to it."""
+    if shards.is_written(HELD_OUT):
+        if len(shards.read_index(HELD_OUT).samples) == plan.settings.held_out:
+            return
+    elif not (shards.folder / "shards.json").exists():
+        return
+    for name in map(_name, range(plan.shards)):
+        if shards.is_written(name) and shards.read_index(name).notes.get("held_out"):
+            shards.forget(name)
+    shards.forget(HELD_OUT)
+
+
 def _records(context: Context, plan: Plan, number: int, skipped: list[Skipped]) -> Iterator[Record]:
     settings, cores = context.recipe.curate, context.team.cores
     threads = settings.download.threads if plan.source.kind == "table" else cores
     keys: set[str] = set()
-    entries = plan.entries(number)
-    for result in convert_all(entries, settings, context.recipe.resolution, threads, cores):
-        stopping.check()
+    entries, side = plan.entries(number), context.recipe.resolution
+    for result in convert_all(entries, settings, side, threads, cores, stopping.check):
         if isinstance(result, Skipped):
             skipped.append(result)
         elif result.meta["key"] in keys:
@@ -76,30 +93,37 @@ def _records(context: Context, plan: Plan, number: int, skipped: list[Skipped]) 
         _check_failures(skipped, len(keys) + len(skipped), settings)
 
 
-def _check_failures(skipped: Iterable[Skipped], attempted: int, settings: Curate) -> None:
+def _check_failures(
+    skipped: Iterable[Skipped], attempted: int, settings: Curate, what: str = "images"
+) -> None:
     broken = [entry for entry in skipped if entry.broken]
     if len(broken) > settings.max_failure_rate * attempted:
         reason, times = Counter(entry.reason for entry in broken).most_common(1)[0]
         example = next(entry.name for entry in broken if entry.reason == reason)
         raise UserError(
-            f"{len(broken)} of {attempted} images failed. The commonest cause ({times} times): "
+            f"{len(broken)} of {attempted} {what} failed. The commonest cause ({times} times): "
             f"{reason}, as with {example}. Fix that, or raise curate.max_failure_rate."
         )
 
 
 def _list_skipped(context: Context, names: list[str]) -> Counter[str]:
     skipped, failing, attempted, shards = [], [], 0, context.shards()
+    limit = context.recipe.curate.max_failure_rate
     for name in names:
         index = shards.read_index(name)
         own = [Skipped(*entry) for entry in index.notes["skipped"]]
         count = len(index.samples) + index.notes.get("held_out", 0) + len(own)
         skipped += own
         attempted += count
-        if sum(entry.broken for entry in own) > context.recipe.curate.max_failure_rate * count:
+        is_partial = any(entry.reason in (CUT, MISSING) for entry in own)
+        if is_partial or sum(entry.broken for entry in own) > limit * count:
             failing.append(name)
     write_csv(context.folder / "skipped.csv", [("name", "reason"), *(row[:2] for row in skipped)])
     try:
         _check_failures(skipped, attempted, context.recipe.curate)
+        # How many images a cut or missing tar held is unknown, so those are judged as tars.
+        tars = [entry for entry in skipped if entry.reason in (CUT, MISSING)]
+        _check_failures(tars, len(names), context.recipe.curate, "source shards")
     except UserError:
         for name in failing:  # Shards too small to be judged alone. The next run tries them again.
             shards.forget(name)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from torch import Tensor
 
 from scadapter.configs.schema import Recipe
 from scadapter.pipelines.running.team import Team
@@ -72,6 +73,11 @@ class Zero2(DeepSpeedStrategy):
     def setup_distributed(self) -> None:
         self.set_world_ranks()
         self._init_deepspeed_distributed()
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        # Lightning has divided the loss by the number of passes. The engine would do so again,
+        # which Adam hides, but which moves the clipping threshold.
+        return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
 
 
 class _TeamEnvironment(LightningEnvironment):

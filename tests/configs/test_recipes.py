@@ -124,7 +124,12 @@ def test_paths_become_absolute_and_hub_ids_stay(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "url", ["https://me:hunter2@127.0.0.1/a.tar", "https://127.0.0.1/a.tar?token=hunter2"]
+    "url",
+    [
+        "https://me:hunter2@127.0.0.1/a.tar",
+        "https://127.0.0.1/a.tar?token=hunter2",
+        "s3://me:hunter2/x@bucket/a.tar",
+    ],
 )
 def test_a_secret_in_a_url_is_refused_and_not_repeated(url):
     with pytest.raises(UserError, match="password or a query") as caught:

@@ -17,7 +17,7 @@ def decoded(content, short_side=None):
     return image
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", STORED)
 def test_every_orientation_comes_out_upright(orientation, kind):
     exif = Image.Exif()
@@ -26,6 +26,17 @@ def test_every_orientation_comes_out_upright(orientation, kind):
     assert distance(decoded(content), picture()) < 6
     small = decode_image(content, 12)
     assert (small.image.size, small.full_size) == ((16, 12), (64, 48))
+
+
+def test_damaged_exif_never_costs_the_picture():
+    exif = Image.Exif()
+    exif.update({274: 6, 271: "Make", 282: 72.0, 306: "2020:01:01 00:00:00"})
+    exif.get_ifd(ExifTags.IFD.Exif).update({33434: 0.01, 34855: 100})
+    sound, rng = exif.tobytes(), np.random.default_rng(0)
+    for _ in range(300):
+        damaged = bytearray(sound)
+        damaged[rng.integers(14, len(sound))] = rng.integers(13)
+        assert sorted(decoded(encoded(picture(), exif=bytes(damaged))).size) == [48, 64]
 
 
 @pytest.mark.parametrize("kind", ["AVIF", "HEIF", "WEBP", "TIFF", "BMP", "GIF"])

@@ -68,7 +68,7 @@ def remote(tmp_path, server):
     fill(Shards(tmp_path / "run/stage", Storage(url=str(tmp_path / "bucket"))))
     assert not list((tmp_path / "run").rglob("*.tar"))
     server.serve_folder(tmp_path / "bucket", "stage/*.tar")
-    size = len(server.routes["/stage/train-0.tar"])
+    size = max(map(len, server.routes.values()))
     storage = Storage(url=server.url, cache=str(tmp_path / "cache"), cache_gigabytes=2.5e-9 * size)
     return Shards(tmp_path / "run/stage", storage)
 
@@ -81,9 +81,26 @@ def test_remote_shards_stream_through_a_bounded_cache(remote, server, tmp_path):
     assert list(server.hits.values()) == [1] * 4  # The one in constant use was never evicted.
 
 
+def test_a_cache_too_small_for_the_window_is_refused(remote):
+    remote.check_window("train", 1)
+    with pytest.raises(UserError, match="Raise storage"):
+        remote.check_window("train", 2)
+
+
+def test_runs_may_share_storage_and_remember_where_it_is(tmp_path):
+    for run in ("a", "b"):
+        Shards(tmp_path / run / "stage", Storage(url=f"{tmp_path}/bucket")).write(
+            "train", [record(run)]
+        )
+    for run in ("a", "b"):
+        shards = Shards(tmp_path / run / "stage", Storage(cache=f"{tmp_path}/cache"))
+        assert shards.is_written("train")
+        assert shards.read(Place("train", 0)) == record(run)
+
+
 def test_a_cut_remote_shard_is_named_and_not_cached(remote, server, tmp_path, monkeypatch):
-    monkeypatch.setattr("scadapter.data.remote._ATTEMPTS", 2)
-    server.routes["/stage/train-1.tar"] = server.routes["/stage/train-1.tar"][:-10240]
-    with pytest.raises(UserError, match=r"train-1.tar: it is cut or damaged"):
+    monkeypatch.setattr("scadapter.data.urls.time.sleep", lambda _: None)
+    server.routes |= {path: tar[:-10240] for path, tar in server.routes.items()}
+    with pytest.raises(UserError, match=r"train-1-.*tar: it is cut or damaged"):
         remote.read(Place("train-1", 0))
     assert not list((tmp_path / "cache").rglob("*.tar"))

@@ -1,6 +1,7 @@
 """Listing and planning sources. tests/pipelines/test_curate.py takes them through the stage."""
 
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -101,34 +102,37 @@ def test_rows_are_chosen_on_their_metadata(tmp_path):
     pq.write_table(
         pa.table({"URL": list(rows), "TEXT": list(rows), **columns}), tmp_path / "a.parquet"
     )
-    (batch,) = list_table([str(tmp_path / "a.parquet")], Curate(source="/"))
-    assert batch["name"].to_pylist() == batch["caption"].to_pylist() == ["good", "unknown"]
+    (batch,) = list_table([str(tmp_path / "a.parquet")], Curate(source="/"), Counter())
+    assert batch["name"].to_pylist() == [b"good", b"unknown"]
 
 
 def test_a_thousands_point_in_a_size_is_not_guessed(tmp_path):
     (tmp_path / "a.csv").write_text("url;caption;width;height\na;b;1.200;800.0\n")
     with pytest.raises(UserError, match=r"whole numbers.*1\.200"):
-        list(list_table([str(tmp_path / "a.csv")], Curate(source="/")))
+        list(list_table([str(tmp_path / "a.csv")], Curate(source="/"), Counter()))
 
 
 def test_patterns_and_folders_name_their_files(tmp_path):
-    for name in ("00.tar", "01.tar", "00.parquet"):
+    for name in ("00.tar", "01.tar", "00.parquet", "cover.jpg"):
         (tmp_path / name).touch()
     tars = [f"{tmp_path}/00.tar", f"{tmp_path}/01.tar"]
     for location in ("", "/*.tar", "/{00..01}.tar"):
-        assert vars(find_source(f"{tmp_path}{location}")) == {"kind": "mirror", "files": tars}
+        assert vars(find_source(Curate(source=f"{tmp_path}{location}"))) == {
+            "kind": "mirror",
+            "files": tars,
+        }
     for location, message in {
-        "/{00..02}.tar": "02.tar",
+        "/{02..04}.tar": "it is not there",
         "/*.csv": "No file matches",
         "/{0..99999999999}.tar": "more than 100,000",
     }.items():
         with pytest.raises(UserError, match=message):
-            find_source(f"{tmp_path}{location}")
+            find_source(Curate(source=f"{tmp_path}{location}"))
 
 
 def test_retry_after_is_honoured_within_a_bound(server, monkeypatch):
     waits, answers = [], iter(["7", "86400", "soon"])
-    monkeypatch.setattr("scadapter.data.sources.download.time.sleep", waits.append)
+    monkeypatch.setattr("scadapter.data.urls.time.sleep", waits.append)
     server.routes["/a"] = lambda request: request.reply(
         429, b"", {"Retry-After": next(answers, "1")}
     )

@@ -2,6 +2,7 @@ import csv
 import hashlib
 import io
 import json
+import os
 import resource
 import shutil
 import signal
@@ -114,7 +115,10 @@ def test_every_good_row_arrives_once_and_every_bad_one_is_listed(server, tmp_pat
     assert distance(decode_image(seventh["jpg"]).image, picture(7).resize((43, 32))) < 6
     reasons = skipped(tmp_path)
     assert reasons.pop("page") == "not an image"
+    reasons["gone"] = reasons.pop("gone?signature=...")
     assert reasons.keys() == bad.keys()
+    tally = {"rows": 43, "without_url": 0, "wrong_size_or_type": 1, "chosen": 40}
+    assert read_counts(tmp_path, "curate")["table_rows"] == tally
     assert all(bad[name][0] in reason for name, reason in reasons.items())
     assert server.hits["/twin"] + server.hits["/good0"] == server.hits["/gone"] == 1
     assert (server.hits["/tiny"], server.hits["/scan"], server.hits["/down"]) == (0, 0, 2)
@@ -181,14 +185,63 @@ def test_a_mirror_is_streamed_deduplicated_and_its_cut_shard_listed(server, tmp_
         header = tar.getmember("a.v23.txt").offset
     shards = [tar_of(range(10)), tar_of(range(9, 13)), tar_of(range(20, 25))[:header]]
     server.routes |= {f"/0{number}.tar": shard for number, shard in enumerate(shards)}
-    curate(tmp_path, f"{server.url}/{{00..02}}.tar")
+    source = f"{server.url}/{{00..03}}.tar"
+    assert "2 of 4 source shards failed" in refused(tmp_path, *ONLY, f"curate.source={source}")
+    assert "2 of 4 source shards are cut" in curate(tmp_path, source, "curate.max_failure_rate=0.5")
     arrived = samples(tmp_path)
     assert sorted(sample["id"] for sample in arrived) == [*range(13), 20, 21, 22]
     assert all(sample["caption"] == f"text {sample['id']}" for sample in arrived)
     assert skipped(tmp_path) == {
         "a.v9": "an exact duplicate",
         "02.tar": "the source shard is cut short",
+        "03.tar": "the source shard is missing",
     }
+
+
+def test_a_mirror_is_read_again_after_a_refusal_and_a_dropped_connection(server, tmp_path):
+    tar = tar_of(range(12))
+
+    def route(request):
+        attempt = server.hits["/0.tar"]
+        if attempt == 1 and request.command == "GET":
+            return request.reply(503)
+        return request.reply(
+            200, tar[: len(tar) // 2] if attempt == 2 else tar, {"Content-Length": len(tar)}
+        )
+
+    server.routes["/0.tar"] = route
+    curate(tmp_path, f"{server.url}/0.tar")
+    assert sorted(sample["id"] for sample in samples(tmp_path)) == list(range(12))
+    assert (server.hits["/0.tar"], skipped(tmp_path)) == (3, {})
+
+
+def test_side_files_of_a_sample_are_not_samples(tmp_path):
+    with webdataset.TarWriter(str(tmp_path / "a.tar"), encoder=False) as tar:
+        for n in range(6):
+            sides = {"depth.png": encoded(picture(99 - n), "PNG"), "z.npy": b"", "meta.json": b"{}"}
+            tar.write({"__key__": str(n), "jpg": encoded(picture(n)), "txt": b"a", **sides})
+    curate(tmp_path / "run", tmp_path / "a.tar")
+    assert sorted(s["name"] for s in samples(tmp_path / "run")) == [f"a.tar/{n}" for n in range(6)]
+    assert skipped(tmp_path / "run") == {}
+
+
+def test_a_missing_table_is_named(server, tmp_path):
+    source = publish(server, [pd12m_row(server, str(n), b"") for n in range(2)])
+    message = refused(tmp_path, *ONLY, f"curate.source={source.replace('001', '002')}")
+    assert "pd12m.002.parquet: it is not there" in message
+
+
+def test_a_lost_or_resized_held_out_shard_costs_no_image(tmp_path):
+    source, out = fill_folder(tmp_path / "in", 20), tmp_path / "run"
+    (source / "0.jpg").rename(source / os.fsdecode(b"caf\xe9 in Latin-1.jpg"))
+    curate(out, source)
+    held_out = samples(out, "heldout.tar")
+    (out / "curate/heldout.tar").unlink()
+    (out / "curate/manifest.json").unlink()
+    curate(out, source)
+    assert samples(out, "heldout.tar") == held_out
+    curate(out, source, "curate.held_out=2")
+    assert (samples(out, "heldout.tar"), len(samples(out))) == (held_out[:2], 20)
 
 
 def test_a_limit_takes_the_start_of_each_local_tar(tmp_path):

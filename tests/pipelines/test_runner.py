@@ -52,6 +52,7 @@ def test_every_setting_is_fingerprinted_or_known_not_to_alter_results():
     others = recipe.flat().keys() - STAGES[-1].settings(recipe).keys()
     assert {key for key in others if not key.startswith(("trainer.", "wandb.", "storage."))} == {
         *("curate.download.threads", "curate.download.timeout", "curate.download.retries"),
+        "curate.download.max_megabytes",
         *("curate.max_failure_rate", "triplets.keep.min_rate", "adapter.features"),
         *("adapter.checkpoint_every", "adapter.log_every", "adapter.validate_every"),
         *("adapter.keep_checkpoints", "adapter.sample_images"),
@@ -107,7 +108,8 @@ def test_a_changed_source_is_noticed_and_a_missing_one_is_not_needed(tmp_path):
     source, out = fill_folder(tmp_path / "in", 9), tmp_path / "run"
     arguments = ("--only", "curate", f"curate.source={source}")
     run(out, *arguments)
-    (source / "3.jpg").touch()
+    for name in ("3.jpg", "Thumbs.db", "notes.txt"):
+        (source / name).touch()
     assert "finished earlier" in run(out, *arguments)
     picture(99).save(source / "3.jpg")
     assert "curate.source: its files have changed" in refused(out, *arguments)
@@ -126,6 +128,11 @@ def test_a_cut_shard_is_named_and_made_again_alone(smoke, untrained):
     after = contents(untrained / "encode/index")
     assert [path.name for path in after if after[path] != before[path]] == ["train-000001.json"]
     assert weight_gap(untrained, smoke) == 0
+
+
+def test_a_dry_run_shows_all_that_would_be_deleted(copied):
+    shown = plan(copied, "--only", "curate", "--discard-stale", "adapter.drop_text=1")
+    assert shown == {"curate": "skip"} | dict.fromkeys(NAMES[-3:], "delete")
 
 
 def test_a_dry_run_writes_nothing(tmp_path):

@@ -173,6 +173,15 @@ def test_two_deepspeed_ranks_match_one_process(smoke, untrained):
     assert_same_training(untrained, smoke)
 
 
+def test_deepspeed_clips_accumulated_gradients_as_one_pass_does(untrained, tmp_path):
+    settings = [*ONLY, "adapter.max_grad_norm=0.05"]  # Some steps are over it, and some under.
+    plain = shutil.copytree(untrained, tmp_path / "plain")
+    run(plain, *settings)
+    assert min(column(plain, "grad_norm")) < 0.05 < max(column(plain, "grad_norm"))
+    run(untrained, *settings, "trainer.strategy=deepspeed", "trainer.batch_size=1")
+    assert_same_training(untrained, plain)
+
+
 def test_torchrun_takes_every_stage_through_ddp(smoke, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     launcher += [f"--master-port={20000 + os.getpid() % 10000}"]
@@ -294,6 +303,13 @@ def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(strategy, untraine
     assert 0 < skipped < 12
     assert last.counters["loss_scale"] == 2.0 ** (27 - skipped)
     assert all(tensor.isfinite().all() for tensor in last.tensors.values())
+
+
+def test_a_run_whose_training_shards_are_uploaded_gives_the_same_weights(smoke, tmp_path):
+    storage = [f"storage.url=file://{tmp_path}/bucket", f"storage.cache={tmp_path}/cache"]
+    run(tmp_path / "run", "--until", "adapter", *storage)
+    assert not list(tmp_path.glob("run/*/train-*.tar"))
+    assert weight_gap(tmp_path / "run", smoke) == 0
 
 
 def test_training_from_remote_shards_gives_the_same_weights(smoke, untrained, server, tmp_path):

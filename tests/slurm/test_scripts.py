@@ -49,6 +49,7 @@ def test_submitting_without_slurm_says_what_to_do(tmp_path, monkeypatch):
 
 def test_gpus_that_torch_cannot_use_are_an_error_and_not_a_run_on_the_cpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(UserError, match="Update the driver"):
         _ = Team().device
 
