@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from scadapter.configs.documents import find_document, read_document, validate
+from scadapter.configs.errors import UserError
 from scadapter.configs.fields import Count, Section, Whole
 
 StageName = Literal[
@@ -37,6 +38,14 @@ def _time_limit(text: str) -> str:
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
         raise ValueError("should be written as 12:00:00 or 2-00:00:00")
     return text
+
+
+def _seconds(limit: str) -> int:
+    """SLURM reads M, M:S and H:M:S; and after a number of days, H, H:M and H:M:S."""
+    days, _, rest = limit.rpartition("-")
+    parts = [int(part) for part in rest.split(":")]
+    hours, minutes, seconds = ([0] * (not days and len(parts) < 3) + parts + [0, 0])[:3]
+    return ((int(days or 0) * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
@@ -73,7 +82,13 @@ class Cluster(Resources):
             if key == "setup":
                 value = self.setup + value
             values[key] = values[key] | value if isinstance(value, dict) else value
-        return Resources(**values)
+        resources = Resources(**values)
+        if 0 < _seconds(resources.time) < 2 * resources.warning_seconds:
+            raise UserError(
+                f"With a time of {resources.time}, {stage} would be told to requeue before it got "
+                f"anywhere. Raise time, or lower warning_seconds ({resources.warning_seconds})."
+            )
+        return resources
 
 
 def load_cluster(name: str) -> Cluster:

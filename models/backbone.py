@@ -73,8 +73,14 @@ def load_vae(models: Models, dtype: torch.dtype = torch.float32) -> AutoencoderK
         folder = hub.locate(models.vae, hub.NETWORK)
     else:
         folder = hub.locate(models.backbone, hub.PIPELINE) / "vae"
-    with loading(models.vae or models.backbone):
-        return AutoencoderKL.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+    return _load_network(AutoencoderKL, folder, dtype)
+
+
+def _load_network(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
+    is_safetensors = any(folder.glob("*.safetensors"))  # Or diffusers logs an error first.
+    with loading(str(folder)):
+        network = kind.from_pretrained(folder, dtype=dtype, use_safetensors=is_safetensors)
+    return network.requires_grad_(False)
 
 
 class Backbone:
@@ -161,17 +167,14 @@ class Backbone:
             location = getattr(self.models, control)
             if not location:
                 raise UserError(f"control: {control} needs models.{control}, which is not set.")
-            with loading(location):
-                network = ControlNetModel.from_pretrained(
-                    hub.locate(location, hub.NETWORK), dtype=self.dtype
-                )
+            network = _load_network(ControlNetModel, hub.locate(location, hub.NETWORK), self.dtype)
             for key in ("cross_attention_dim", "block_out_channels"):
                 if network.config[key] != self.unet.config[key]:
                     raise UserError(
                         f"The ControlNet {location} is for another backbone than "
                         f"{self.models.backbone}. Change models.{control}."
                     )
-            self._controlnets[control] = network.to(self.device).requires_grad_(False)
+            self._controlnets[control] = network.to(self.device)
         return self._controlnets[control]
 
     def sample(

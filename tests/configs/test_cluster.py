@@ -43,6 +43,13 @@ def test_a_bad_cluster_file_names_its_fault(text, message, tmp_path):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize(("short", "enough"), [("9", "10"), ("9:59", "10:00"), ("0:09:59", "0-1")])
+def test_a_time_limit_must_leave_room_before_the_warning(short, enough, tmp_path):
+    assert load_text(tmp_path, f"time: {enough}").resources("adapter").time == enough
+    with pytest.raises(UserError, match="lower warning_seconds"):
+        load_text(tmp_path, f"time: {short}").resources("adapter")
+
+
 def test_a_secret_may_be_read_from_a_file(tmp_path):
     text = "setup: [export HF_TOKEN=$(cat ~/.token)]\nenv: {TOKENIZERS_PARALLELISM: false}"
     assert load_text(tmp_path, text).env == {"TOKENIZERS_PARALLELISM": "false"}

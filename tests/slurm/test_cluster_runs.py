@@ -48,10 +48,10 @@ def logs(folder):
     return "".join(path.read_text() for path in sorted((folder / "slurm/logs").iterdir()))
 
 
-def wait_for_requeue_and_release(cluster, name):
+def wait_for_requeue_and_release(cluster, job):
     """SLURM holds a requeued job back for a while, which a test need not sit through."""
-    wait_for(lambda: cluster.jobs().get(name, ("", "PENDING"))[1] == "PENDING", pause=0.3)
-    cluster.call("scontrol", "update", f"JobId={cluster.jobs()[name][0]}", "StartTime=now")
+    wait_for(lambda: cluster.call("squeue", "-h", "-j", job, "-o", "%T") == "PENDING\n", 60, 0.3)
+    cluster.call("scontrol", "update", f"JobId={job}", "StartTime=now")
 
 
 def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
@@ -68,13 +68,18 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
     assert [job for job, _ in cluster.jobs().values()] == [job for job, _ in queued.values()]
     assert "queued with other settings" in cluster.attempt(*submit, "evaluate.contents=3").stdout
 
+    task = f"{queued['triplets-parts'][0]}_1"
+    wait_for((out / ".locks/part-1").exists)
+    cluster.call("scancel", "--signal=USR1", task)
+    wait_for_requeue_and_release(cluster, task)
+
     job = queued["adapter"][0]
     # The time limit's warning; then preemption, where SLURM sends SIGTERM and requeues by itself.
     for interruption in (["scancel", "--signal=USR1", job], ["scontrol", "requeue", job]):
         goal = steps_logged(out) + 3
         wait_for(lambda goal=goal: steps_logged(out) >= goal or not cluster.jobs(), 400, 0.1)
         cluster.call(*interruption)
-        wait_for_requeue_and_release(cluster, "adapter")
+        wait_for_requeue_and_release(cluster, job)
         assert goal <= max(list_checkpoints(out / "adapter")) == steps_logged(out) < 60, logs(out)
     assert f"{job} pending" in cluster.call(*SCADAPTER, "status", out)
     cluster.drain()
