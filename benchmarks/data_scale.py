@@ -102,7 +102,7 @@ def plan(folder: str, limit: str) -> None:
 def resuming(folder: Path) -> None:
     """12,000 shards of 1,000, as links to one; and the paper's 150,000 renderings."""
     shards, recipe, texts = Shards(folder), load_recipe("sd15"), captions(1000).to_pylist()
-    base = {"width": 512, "height": 512, "full_width": 900, "full_height": 900, "md5": "0" * 32}
+    base = {"width": 512, "height": 512, "full_width": 900, "full_height": 900, "sha256": "0" * 64}
     metas = [base | {"key": f"{n:016x}", "caption": text} for n, text in enumerate(texts)]
     shards.write("one", (Record(meta, "safetensors", bytes(1000)) for meta in metas))
     index, styled = read_json(folder / "index/one.json"), []
@@ -147,7 +147,7 @@ class _Files(SimpleHTTPRequestHandler):
         pass
 
 
-def resizing(folder: Path, peer: str | None, count: int = 400) -> None:
+def resizing(folder: Path, peer: str | None, count: int = 2000) -> None:
     """12-megapixel JPEGs: the demo's photos enlarged, with grain for a camera's file size."""
     for number, photo in enumerate(sorted(PHOTOS.iterdir())[:20]):
         large = np.asarray(Image.open(photo).resize((4000, 3000)), np.int16)
@@ -156,6 +156,7 @@ def resizing(folder: Path, peer: str | None, count: int = 400) -> None:
     for number in range(20, count):  # A byte after the end makes each copy a file of its own.
         content = (folder / f"{number % 20}.jpg").read_bytes() + bytes([number // 20])
         (folder / f"{number}.jpg").write_bytes(content)
+    os.sync()  # Or whoever goes first shares the cores with the writing of these files.
     server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Files, directory=str(folder)))
     server.socket.listen(256)
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -165,17 +166,16 @@ def resizing(folder: Path, peer: str | None, count: int = 400) -> None:
     ours = curate(table, folder / "ours", "resolution=512")
     size = (folder / "0.jpg").stat().st_size / 1e6
     print(f"fetching and resizing {count} JPEGs of about {size:.1f} MB to 512 px: {ours}")
-    cores = len(os.sched_getaffinity(0))
-    for processes, threads in ((1, 2 * cores), (cores, 1), (cores, 4)) if peer else ():
-        out = folder / f"peer-{processes}-{threads}"
+    if peer:
+        cores, out = len(os.sched_getaffinity(0)), folder / "peer"
         options = {"input_format": "parquet", "caption_col": "caption", "output_folder": out}
         options |= {"output_format": "webdataset", "image_size": 512, "resize_mode": "keep_ratio"}
-        options |= {"processes_count": processes, "thread_count": threads}
-        options |= {"number_sample_per_shard": count // processes}
+        # Its fastest setting here: a process and a shard for each core.
+        options |= {"processes_count": cores, "number_sample_per_shard": count // cores}
+        options |= {"thread_count": 4}
         theirs = measure(peer, table, *(f"--{key}={value}" for key, value in options.items()))
         assert sum(json.loads(p.read_text())["successes"] for p in out.glob("*.json")) == count
-        ratio = theirs.seconds / ours.seconds
-        print(f"  img2dataset, {processes} processes x {threads} threads: {theirs}; {ratio:.2f}x")
+        print(f"  img2dataset: {theirs}; {theirs.seconds / ours.seconds:.2f} times as long")
     server.shutdown()
 
 

@@ -79,8 +79,6 @@ def decode_image(source: Path | bytes, short_side: int | None = None) -> Decoded
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=_FORMATS) as image:
             short, long = sorted(image.size)
-            if short_side:
-                image.draft(None, (short_side, short_side))  # JPEG decodes at 1/2, 1/4 or 1/8.
             result = as_srgb(image, short_side)
     except Image.DecompressionBombError:
         raise BadSampleError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
@@ -95,6 +93,8 @@ def decode_image(source: Path | bytes, short_side: int | None = None) -> Decoded
 
 def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
     """Apply the EXIF rotation and the ICC profile, and put transparent parts on white."""
+    # A JPEG can be decoded at 1/2, 1/4 or 1/8. Its last row and column may then be fractions.
+    draft = image.draft(None, (short_side, short_side)) if short_side else None
     image.load()  # TIFF turns itself upright here, and then forgets its orientation.
     turn = _TURNS.get(_orientation(image))
     profile = image.info.get("icc_profile")
@@ -106,7 +106,8 @@ def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
     if short_side and min(image.size) > short_side:
         scale = short_side / min(image.size)
         size = (round(image.width * scale), round(image.height * scale))
-        image = image.resize(size, Image.Resampling.LANCZOS)
+        # For shrinking, Hamming's window is about as good as bicubic, at bilinear's cost.
+        image = image.resize(size, Image.Resampling.HAMMING, draft and draft[1])
     alpha = image.getchannel("A") if image.mode.endswith("A") else None
     rgb = _apply_profile(image.convert(image.mode.removesuffix("A")), profile)
     if alpha:

@@ -77,7 +77,7 @@ def _convert(
         "height": image.height,
         "full_width": full_width,
         "full_height": full_height,
-        "md5": hashlib.md5(content, usedforsecurity=False).hexdigest(),
+        "sha256": hashlib.sha256(content).hexdigest(),
     }
     meta |= {name: entry.fields[name] for name in CREDITS if entry.fields.get(name) is not None}
     return Record(meta, "jpg", to_jpeg(image))

@@ -56,15 +56,16 @@ class Downloader:
         return content
 
     def _read(self, response: requests.Response, deadline: float) -> bytes:
-        content = bytearray()
+        chunks, size = [], 0
         # read1 returns what has come, so a server that drips bytes still meets the deadline.
         while chunk := response.raw.read1(1 << 20, decode_content=True):
-            content += chunk
-            if len(content) > self.settings.max_megabytes * 1e6:
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > self.settings.max_megabytes * 1e6:
                 raise BadSampleError("larger than curate.download.max_megabytes")
             if time.monotonic() > deadline:
                 raise _RetryableError("timed out")
-        return bytes(content)
+        return b"".join(chunks)
 
 
 def _check_status(response: requests.Response) -> None:

@@ -171,7 +171,7 @@ def _hold_out_and_deduplicate(
 
 def _keys_and_hashes(shards: Shards, name: str) -> np.ndarray:
     samples = shards.read_index(name).samples
-    rows = [(int(meta["key"], 16), int(meta["md5"][:16], 16)) for meta in samples]
+    rows = [(int(meta["key"], 16), int(meta["sha256"][:16], 16)) for meta in samples]
     return np.array(rows, np.uint64).reshape(-1, 2)
 
 

@@ -267,7 +267,7 @@ def test_a_folder_with_strays_under_a_memory_cap(tmp_path):
 
     arguments = command(tmp_path / "run", *ONLY, f"curate.source={source}")
     subprocess.run(arguments, preexec_fn=cap, check=True)
-    assert len({sample["md5"] for sample in samples(tmp_path / "run")}) == 12
+    assert len({sample["sha256"] for sample in samples(tmp_path / "run")}) == 12
     assert len(samples(tmp_path / "run")) == 12
     assert sorted(skipped(tmp_path / "run").values()) == [
         "an exact duplicate",

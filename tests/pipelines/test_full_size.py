@@ -87,8 +87,11 @@ def test_the_real_vae_round_trips_a_photo_through_the_cache(tmp_path):
     moments = unpack(Shards(tmp_path / "encode").read(place))["moments"]
     latents = sample_latents(moments, torch.randn(1, 4, 24, 24))
     assert 0.5 < latents.std() < 1.5
-    with torch.no_grad():
-        decoded = diffusers.AutoencoderKL.from_pretrained(name).decode(latents / 0.18215).sample
-    psnr = -10 * ((decoded[0] + 1) / 2 - photo).square().mean().log10()
-    print(f"PSNR {psnr:.1f} dB")
-    assert psnr > 20
+    vae = diffusers.AutoencoderKL.from_pretrained(name).requires_grad_(False)
+    cached, direct = (
+        -10 * ((decoded.sample[0] + 1) / 2 - photo).square().mean().log10().item()
+        for decoded in (vae.decode(latents / 0.18215), vae(photo[None] * 2 - 1))
+    )
+    print(f"PSNR {cached:.2f} dB through the cache, and {direct:.2f} dB without it")
+    assert cached == pytest.approx(direct, abs=0.05)
+    assert cached > 20
