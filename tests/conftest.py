@@ -11,6 +11,7 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     """Set before any library reads them, and inherited by every process that a test starts."""
+    os.environ["DIFFUSERS_VERBOSITY"] = "error"
     if config.option.markexpr == "full_size":
         return
     home = tempfile.mkdtemp(prefix="scadapter-tests-")

@@ -7,10 +7,12 @@ import random
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from collections import Counter
 
 import pytest
+from tqdm import tqdm
 
 from scadapter.pipelines.running.graph import STAGES
 from tests.support.runs import QUIET, cli, run, start, steps_logged, wait_for, weight_gap
@@ -40,6 +42,7 @@ def forked(folder, stage):
 
 
 def test_kills_across_all_stages(smoke, tmp_path):
+    tqdm.set_lock(threading.RLock())  # Forks share its usual lock, and one may die holding it.
     seconds = {}
     for name in NAMES:
         began = time.monotonic()

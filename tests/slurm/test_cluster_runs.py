@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 
 import pytest
 import yaml
@@ -31,6 +32,7 @@ def running():
 @pytest.fixture
 def cluster(running):
     yield running
+    print(*(log.read_text() for log in running.root.glob("*.log")))  # Shown on failure.
     running.call("scancel", "--user=root")
     running.drain()
 
@@ -51,6 +53,7 @@ def logs(folder):
 def wait_for_requeue_and_release(cluster, job):
     """SLURM holds a requeued job back for a while, which a test need not sit through."""
     wait_for(lambda: cluster.call("squeue", "-h", "-j", job, "-o", "%T") == "PENDING\n", 60, 0.3)
+    time.sleep(1.5)  # A job that restarts in the second of its requeue has a revoked credential.
     cluster.call("scontrol", "update", f"JobId={job}", "StartTime=now")
 
 
