@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -108,6 +109,17 @@ def _images(path: Path, out: Path) -> list[Path]:
     return images
 
 
+def _labels(root: Path, images: list[Path]) -> dict[Path, str]:
+    """Each image's stem. Those that share one get their folders and suffix too."""
+    stems = Counter(image.stem for image in images)
+    return {
+        image: re.sub(r"[/.]", "_", str(image.relative_to(root)))
+        if stems[image.stem] > 1
+        else image.stem
+        for image in images
+    }
+
+
 def _name_results(
     request: Request, contents: list[Path], choices: list[list[Path]]
 ) -> dict[tuple[Path, tuple[Path, ...]], Path]:
@@ -117,10 +129,12 @@ def _name_results(
     if out.is_dir() or not is_image_name(out.name):
         if out.is_file():
             raise UserError(f"{out} is a file. Give a folder, or a name that ends in .png.")
-        targets = {
-            (content, blend): out / f"{content.stem}_stylized_{'+'.join(p.stem for p in blend)}.png"
-            for content, blend in pairs
-        }
+        roots = [request.content, *(reference.path for reference in request.styles)]
+        own, *others = map(_labels, roots, [contents, *choices])
+        targets = {}
+        for content, blend in pairs:
+            styles = "+".join(labels[path] for labels, path in zip(others, blend, strict=True))
+            targets[content, blend] = out / f"{own[content]}_stylized_{styles}.png"
     elif out.suffix.lower() not in _WRITABLE:
         raise UserError(f"Cannot write {out.suffix} files. Use one of {' '.join(_WRITABLE)}.")
     else:

@@ -43,6 +43,13 @@ def test_a_seed_gives_one_picture_alone_in_a_folder_renamed_or_from_python(
     assert distance(alone, called.images[0]) == 0
 
 
+def test_inputs_with_one_stem_get_results_of_their_own(stylize, tmp_path):
+    fill_folder(tmp_path / "photos/more", 1)
+    cli(*stylize("--content photos --style styles/0.jpg --out out"))
+    names = sorted(path.name.partition("_stylized")[0] for path in (tmp_path / "out").iterdir())
+    assert names == ["0_jpg", "1", "more_0_jpg"]
+
+
 def test_a_rotated_photo_gives_the_result_of_the_upright_one(stylize):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -62,7 +69,7 @@ def test_a_rotated_photo_gives_the_result_of_the_upright_one(stylize):
         ("--content photos --style styles:much --out out", "'much' is not a weight"),
         ("--content photos --style broken.png --out out", "Cannot read broken.png: not an image"),
         ("--content photos/0.jpg --style styles/0.jpg --out photos/0.jpg", "would be overwritten"),
-        ("--content . --style styles/0.jpg --out out", "share a name"),
+        ("--content alike --style styles/0.jpg --out out", "share a name"),
         ("--content photos --style styles --out out --omega 2", "from 0 to 1"),
         (
             "--content photos --style styles --out out --backbone standin:tiny-sdxl/backbone",
@@ -72,6 +79,9 @@ def test_a_rotated_photo_gives_the_result_of_the_upright_one(stylize):
 )
 def test_a_mistake_is_named_and_nothing_is_written(stylize, line, message, tmp_path):
     (tmp_path / "empty").mkdir()
+    fill_folder(tmp_path / "alike", 1)
+    for name in ("0.png", "0_png.jpg"):
+        picture().save(tmp_path / "alike" / name)
     (tmp_path / "broken.png").write_text("no")
     assert message in error_of(*stylize(line))
     assert not list(tmp_path.glob("out*"))
