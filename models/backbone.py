@@ -198,7 +198,7 @@ class Backbone:
             "num_inference_steps": sampling.steps,
             "guidance_scale": sampling.guidance,
             # On the CPU and one for each image, so a seed means the same in any batch or device.
-            "generator": [torch.Generator().manual_seed(seed) for seed in seeds],
+            "generator": [torch.Generator().manual_seed(int(seed)) for seed in seeds],
             "cross_attention_kwargs": attention,
         }
         if self.is_xl:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 from scadapter.configs.errors import UserError
@@ -24,6 +25,8 @@ def check_size(size: tuple[int, int], name: object) -> None:
 
 
 def check_controls(weights: Sequence[float], styles: int, omega: float, controls: Controls) -> None:
+    if not isinstance(controls.prompt, str) or not isinstance(controls.seed, Integral):
+        raise UserError("The prompt must be one string, and the seed one whole number.")
     if not 0 <= omega <= 1:
         raise UserError(f"omega is {omega}. It must be from 0 to 1.")
     if len(weights) != styles or not 0 < sum(weights) < math.inf or min(weights) < 0:

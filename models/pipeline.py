@@ -93,8 +93,12 @@ class SCAdapterPipeline:
         if isinstance(picture, Image.Image):
             image = as_srgb(picture)
             size = image.size
-        else:
+        elif isinstance(picture, str | Path):
             image, size = load_image(Path(picture), 4 * side)
+        else:
+            raise UserError(
+                f"A picture is a path or a Pillow image, not a {type(picture).__name__}."
+            )
         check_size(size, "The picture" if isinstance(picture, Image.Image) else picture)
         scale = side / math.sqrt(size[0] * size[1])
         width, height = (max(1, round(length * scale / 8)) * 8 for length in size)

@@ -3,10 +3,13 @@
 import logging
 import os
 import shlex
+import sys
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from tqdm.contrib import DummyTqdmFile
 
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.team import Team
@@ -135,6 +138,9 @@ def stylize(arguments: Namespace) -> int:
 def _recipe(arguments: Namespace) -> "Recipe":
     from scadapter.configs.loading import load_recipe
 
+    saved = Path(arguments.recipe) / "config.yaml"
+    if "/" in arguments.recipe and saved.is_file():  # A run's folder stands for its settings.
+        arguments.recipe = str(saved)
     return load_recipe(arguments.recipe, arguments.overrides)
 
 
@@ -148,7 +154,7 @@ def _out(arguments: Namespace) -> Path:
 
 def _set_up_logging() -> None:
     """Our own lines, from the first process alone, without the libraries' advice in between."""
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers, log.propagate = [logging.StreamHandler(DummyTqdmFile(sys.stderr))], False
     log.setLevel(logging.INFO if Team.from_environment().leads else logging.WARNING)
     if os.environ.get("SCADAPTER_VERBOSE"):
         return

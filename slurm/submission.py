@@ -12,7 +12,6 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.loading import dump_recipe
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import write_bytes
-from scadapter.data.sources.source import find_source
 from scadapter.pipelines.running.folder import (
     CONFIG,
     adopt,
@@ -62,8 +61,6 @@ class Submission:
         # Whatever can fail now, and not in a job hours later, does so before anything is queued.
         unfinished = [s.stage for s in self._survey() if s.state != "finished"]
         queued_jobs()
-        if STAGES[0] in unfinished:
-            find_source(self.recipe.curate)
         fetch_models(self.recipe, unfinished)
         with lock(self.run, "submit", wait=True):
             queued = self._queued()
@@ -127,7 +124,12 @@ class Submission:
 
     def _survey(self) -> list[Standing]:
         check_folder(self.recipe, self.run)
-        split_batch(self.recipe, self.processes)
+        try:
+            split_batch(self.recipe, self.processes)
+        except UserError as error:
+            raise UserError(
+                f"{error} The cluster file's stages.adapter sets their number."
+            ) from None
         standings = survey(self.recipe, self.run, STAGES)
         if not self.discard_stale:
             refuse_stale(standings)

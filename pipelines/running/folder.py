@@ -9,7 +9,8 @@ from scadapter.configs.loading import dump_recipe, load_recipe
 from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import read_json, remove, write_bytes, write_json
-from scadapter.pipelines.running.graph import STAGES
+from scadapter.data.images import find_images
+from scadapter.pipelines.running.graph import STAGES, Stage, find_stage
 from scadapter.pipelines.running.records import SETTINGS, Standing, refuse_stale
 
 log = logging.getLogger(__name__)
@@ -28,16 +29,38 @@ def check_folder(recipe: Recipe, run: Path) -> None:
         raise UserError(f"{run} is not a run's folder, and has its own {taken[0]}. Change --out.")
 
 
-def adopt(recipe: Recipe, run: Path, standings: list[Standing], discard_stale: bool) -> None:
+def check_inputs(recipe: Recipe, standings: list[Standing]) -> None:
+    """The images that stages will start from, so that a typing mistake deletes nothing."""
+    states = {standing.stage.name: standing.state for standing in standings}
+    if states["curate"] in ("new", "stale"):
+        from scadapter.data.sources.source import find_source
+
+        source = find_source(recipe.curate)
+        if states["curate"] == "stale":
+            source.try_out(recipe.curate)
+    for name, style in recipe.styles.items() if states["loras"] != "finished" else ():
+        if style.examples and not find_images(local_path(style.examples) or Path(style.examples)):
+            raise UserError(f"styles.{name}.examples: {style.examples} is not a folder of images.")
+
+
+def adopt(
+    recipe: Recipe,
+    run: Path,
+    standings: list[Standing],
+    discard_stale: bool,
+    last: Stage = STAGES[-1],
+) -> None:
     """Clear away what `recipe` outdates, and save it as the run's. Needs the run's lock."""
     if not discard_stale:
         refuse_stale(standings)
+    check_inputs(recipe, standings)
+    trains = STAGES.index(last) >= STAGES.index(find_stage("adapter"))
     if not (run / IDENTITY).exists():
         write_json(run / IDENTITY, {"version": 1, "group": f"{run.name}-{uuid.uuid4().hex[:6]}"})
     for remains in run.glob(".discarded-*"):
         remove(remains)
     for standing in reversed(standings):  # Last first: a kill never leaves results without inputs.
-        if standing.state == "outgrown":
+        if standing.state == "outgrown" and trains:
             _set_aside(standing)
         elif standing.state in ("stale", "new") and standing.folder.exists():
             _discard(standing)

@@ -105,7 +105,8 @@ def refuse_stale(standings: list[Standing]) -> None:
         raise UserError(
             f"{stale[0].folder} was made with other settings or inputs:\n"
             + "\n".join([*changes[:8], *more])
-            + "\nRestore them, or give another --out, or add --discard-stale to delete and redo "
+            + f"\nTo go on as it was, give {stale[0].folder.parent} as the recipe. "
+            + "Or give another --out, or add --discard-stale to delete and redo "
             + f"{', '.join(standing.stage.name for standing in stale)}."
         )
 

@@ -149,9 +149,9 @@ def _hold_out_and_deduplicate(
     if kept.sum() < settings.held_out + 2:
         cause = f" Most were skipped as: {reasons.most_common(1)[0][0]}." if reasons else ""
         raise UserError(
-            f"{settings.source} gave {kept.sum()} usable images, too few to hold out "
-            f"{settings.held_out} and train on the rest.{cause} Add images, or lower "
-            "curate.held_out."
+            f"{settings.source} gave {kept.sum()} usable images, and "
+            f"{settings.held_out + 2} are needed: curate.held_out (at least 2), and 2 to train on."
+            f"{cause}"
         )
     if not held:
         rows = np.flatnonzero(kept)

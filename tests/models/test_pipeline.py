@@ -86,6 +86,8 @@ def test_bf16_is_near_fp32(smoke, pipe):
         ({"weights": [0]}, "not all zero"),
         ({"weights": [1, 1]}, "one weight for each"),
         ({"style_strength": -1}, "negative"),
+        ({"prompt": ["a", "b"]}, "one string"),
+        ({"seed": None}, "whole number"),
         ({"preset": "tiles"}, "Did you mean tile"),
     ],
 )

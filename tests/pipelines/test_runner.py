@@ -88,6 +88,21 @@ def test_discarding_redoes_only_the_stale_stages(smoke, copied):
     assert weight_gap(copied, smoke, "export/adapter.safetensors") > 1e-3
 
 
+@pytest.mark.parametrize("typo", ["curate.source=/no/such", "styles.own.examples=/no/such"])
+def test_nothing_is_discarded_for_an_input_that_is_not_there(copied, typo):
+    before = contents(copied)
+    for mode in ([], ["--dry-run"]):
+        assert "/no/such" in refused(copied, "--discard-stale", typo, *mode)
+    assert contents(copied) == before
+
+
+def test_the_export_stays_until_training_goes_on(copied):
+    run(copied, "--only", "curate", "adapter.steps=13")
+    assert (copied / "export/adapter.safetensors").exists()
+    assert "from step 12" in cli("run", copied)[1]
+    assert (copied / "earlier/step-12/report.html").exists()
+
+
 def test_unfinished_work_is_not_mixed_with_other_settings(copied):
     shutil.rmtree(copied / "export")
     shutil.rmtree(copied / "evaluate")
