@@ -109,7 +109,7 @@ def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
         # For shrinking, Hamming's window is about as good as bicubic, at bilinear's cost.
         image = image.resize(size, Image.Resampling.HAMMING, draft and draft[1])
     alpha = image.getchannel("A") if image.mode.endswith("A") else None
-    rgb = _apply_profile(image.convert(image.mode.removesuffix("A")), profile)
+    rgb = _apply_profile(image.convert(image.mode[:-1]) if alpha else image, profile)
     if alpha:
         rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
     rgb.info.clear()

@@ -1,5 +1,6 @@
 """From a source's entries to resized samples, many at a time."""
 
+import ctypes
 import hashlib
 import re
 from collections import deque
@@ -14,11 +15,20 @@ from scadapter.data.images import BadSampleError, decode_image, to_jpeg
 from scadapter.data.shards import Record
 from scadapter.data.sources.entries import CREDITS, MAX_CAPTION, Entry, size_complaint
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+
 
 class Skipped(NamedTuple):
     name: str
     reason: str
     broken: bool  # False for a sound image that the settings leave out.
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give each image's buffers back to the kernel, and the next would fault them in
+    again: a tenth of the time."""
+    for option, size in ((_M_TRIM_THRESHOLD, 1 << 27), (_M_MMAP_THRESHOLD, 1 << 24)):
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def convert_all(
@@ -40,6 +50,7 @@ def convert_all(
             poll()
         return running.popleft().result()
 
+    _keep_freed_memory()
     decoding = Semaphore(cores)
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[Record | Skipped]] = deque()
