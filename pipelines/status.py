@@ -8,7 +8,7 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import read_json
-from scadapter.pipelines.running.folder import CONFIG, check_folder, check_inputs
+from scadapter.pipelines.running.folder import CONFIG, check_folder, check_inputs, is_set_aside
 from scadapter.pipelines.running.graph import Stage
 from scadapter.pipelines.running.locks import is_busy
 from scadapter.pipelines.running.progress import read_progress
@@ -31,12 +31,12 @@ def describe_plan(recipe: Recipe, run: Path, stages: Sequence[Stage], discard_st
         refuse_stale(standings)
     if any(standing.state == "stale" for standing in standings):
         check_inputs(recipe, standings)
-    rows, trains = [], any(stage.name == "adapter" for stage in stages)
+    rows = []
     for standing in standings:
         plan = _PLANS[standing.state]
         if standing.stage in stages:
             rows.append((standing.stage.name, plan))
-        elif standing.state == "stale" or (standing.state == "outgrown" and trains):
+        elif standing.state == "stale" or is_set_aside(standing, stages):
             rows.append((standing.stage.name, plan.removesuffix(" and run")))
     return f"{run}\n{_table(rows)}"
 

@@ -138,15 +138,18 @@ def stylize(arguments: Namespace) -> int:
 def _recipe(arguments: Namespace) -> "Recipe":
     from scadapter.configs.loading import load_recipe
 
+    return load_recipe(_recipe_name(arguments), arguments.overrides)
+
+
+def _recipe_name(arguments: Namespace) -> str:
+    """A run's folder stands for its saved settings."""
     saved = Path(arguments.recipe) / "config.yaml"
-    if "/" in arguments.recipe and saved.is_file():  # A run's folder stands for its settings.
-        arguments.recipe = str(saved)
-    return load_recipe(arguments.recipe, arguments.overrides)
+    return str(saved) if "/" in arguments.recipe and saved.is_file() else arguments.recipe
 
 
 def _out(arguments: Namespace) -> Path:
     """A run's own config.yaml, given as the recipe, goes on with that run."""
-    recipe = Path(arguments.recipe)
+    recipe = Path(_recipe_name(arguments))
     is_saved = recipe.name == "config.yaml" and recipe.with_name("run.json").exists()
     default = recipe.parent if is_saved else Path("runs") / recipe.stem
     return Path(os.path.abspath((arguments.out or default).expanduser()))  # noqa: PTH100

@@ -33,8 +33,10 @@ _PART_BITS = 7
 
 def as_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> Iterator[pa.Table]:
     def cell(value: Any, name: str) -> Any:
-        if value in (None, "") or name == "key":
-            return None if value == "" else value
+        if value in (None, ""):
+            return None
+        if name == "key":
+            return value
         return os.fsencode(value) if name == "name" else str(value).encode(errors="replace")
 
     remaining = iter(rows)

@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
@@ -43,24 +44,29 @@ def check_inputs(recipe: Recipe, standings: list[Standing]) -> None:
             raise UserError(f"styles.{name}.examples: {style.examples} is not a folder of images.")
 
 
+def is_set_aside(standing: Standing, stages: Sequence[Stage]) -> bool:
+    """Results of fewer steps stay in place until a run gets as far as `adapter`."""
+    reaches_adapter = STAGES.index(stages[-1]) >= STAGES.index(find_stage("adapter"))
+    return standing.state == "outgrown" and reaches_adapter
+
+
 def adopt(
     recipe: Recipe,
     run: Path,
     standings: list[Standing],
     discard_stale: bool,
-    last: Stage = STAGES[-1],
+    stages: Sequence[Stage] = STAGES,
 ) -> None:
     """Clear away what `recipe` outdates, and save it as the run's. Needs the run's lock."""
     if not discard_stale:
         refuse_stale(standings)
     check_inputs(recipe, standings)
-    trains = STAGES.index(last) >= STAGES.index(find_stage("adapter"))
     if not (run / IDENTITY).exists():
         write_json(run / IDENTITY, {"version": 1, "group": f"{run.name}-{uuid.uuid4().hex[:6]}"})
     for remains in run.glob(".discarded-*"):
         remove(remains)
     for standing in reversed(standings):  # Last first: a kill never leaves results without inputs.
-        if standing.state == "outgrown" and trains:
+        if is_set_aside(standing, stages):
             _set_aside(standing)
         elif standing.state in ("stale", "new") and standing.folder.exists():
             _discard(standing)

@@ -95,7 +95,7 @@ def _prepare(job: Job, locks: contextlib.ExitStack) -> list[Standing]:
         known = chosen[-1].inputs
         if any(f"models.{role}" not in known for role in needed_models(job.recipe, unfinished)):
             standings = survey(job.recipe, job.run, job.stages)
-        adopt(job.recipe, job.run, standings, job.discard_stale, job.stages[-1])
+        adopt(job.recipe, job.run, standings, job.discard_stale, job.stages)
         if job.part and unfinished:
             standings[STAGES.index(unfinished[0])].begin()
     for standing in chosen:

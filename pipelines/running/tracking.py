@@ -40,9 +40,8 @@ class Tracker:
         self._wandb: Any = None
         self._run: Any = None
         self._receipt = Path()
-        self.delivered = self._latest = (
-            0  # The last step that W&B surely has, and that it was sent.
-        )
+        self.delivered = 0  # The last step that W&B surely has.
+        self._latest = 0  # The last step that it was sent.
 
     def start(self, recipe: Recipe, run: Path, group: str, stage: str, run_id: str) -> None:
         if "disabled" in (recipe.wandb.mode, os.environ.get("WANDB_MODE")):
