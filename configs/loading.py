@@ -8,16 +8,50 @@ import yaml
 
 from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.errors import UserError
+from scadapter.configs.export import CONFIG, read_config
 from scadapter.configs.schema import Recipe, Triplets
+from scadapter.configs.styles import read_styles
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    # The one section whose defaults differ from those of its class.
-    document = {"triplets": {"sampling": Triplets().sampling.model_dump()}}
+    document: dict[str, Any] = {}
     for layer, folder in _layers(find_document("recipe", name), ()):
         document = _apply(document, layer, folder)
     for override in overrides:
         document = _apply(document, _parse_override(override), Path())
+    # The one section whose defaults differ from those of its class.
+    defaults = {"triplets": {"sampling": Triplets().sampling.model_dump()}}
+    return _checked(_merge(_merge(defaults, _inherited(document)), document))
+
+
+def _inherited(document: dict[str, Any]) -> dict[str, Any]:
+    """A recipe that names no backbone takes what it leaves out from `adapter.init`."""
+    adapter, models = document.get("adapter"), document.get("models") or {}
+    if not isinstance(adapter, dict) or "init" not in adapter or "backbone" in models:
+        return {}
+    if not adapter["init"] or not (Path(adapter["init"]).expanduser() / CONFIG).is_file():
+        raise UserError(
+            "Set adapter.init to the folder of an export, such as runs/sd15/export. One on the hub "
+            "must first be fetched, with `hf download NAME --local-dir FOLDER`."
+        )
+    config = read_config(Path(adapter["init"]).expanduser()).model_dump(mode="json")
+    taken = {key: config[key] for key in ("models", "resolution", "sampling", "presets")}
+    return taken | {
+        "adapter": {"network": config["network"]},
+        "extractor": {"content": config["content_source"]},
+        "triplets": {"sampling": {"control": config["sampling"]["control"]}},
+    }
+
+
+def change_recipe(recipe: Recipe, change: dict[str, Any], folder: Path) -> Recipe:
+    """`recipe` with the part of a recipe that a file in `folder` holds."""
+    document = recipe.model_dump(mode="json")
+    for layer, origin in _extended(change, folder):
+        document = _apply(document, layer, origin)
+    return _checked(document)
+
+
+def _checked(document: dict[str, Any]) -> Recipe:
     for section in ("styles", "presets"):
         entries = document.get(section)
         if isinstance(entries, dict):
@@ -25,8 +59,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     return validate(Recipe, document)
 
 
-def dump_recipe(recipe: Recipe) -> str:
-    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def dump_recipe(recipe: Recipe | dict[str, Any]) -> str:
+    document = recipe.model_dump(mode="json") if isinstance(recipe, Recipe) else recipe
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
 def _layers(path: Path, children: tuple[Path, ...]) -> list[tuple[dict[str, Any], Path]]:
@@ -34,19 +69,25 @@ def _layers(path: Path, children: tuple[Path, ...]) -> list[tuple[dict[str, Any]
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Name another recipe in `extends`.")
     document = read_document(path)
-    parent = document.pop("extends", None)
-    if parent is None:
-        return [(document, path.parent)]
-    parents = _layers(
-        find_document("recipe", str(parent), path.parent), (*children, path.resolve())
-    )
-    return [*parents, (document, path.parent)]
+    return _extended(document, path.parent, (*children, path.resolve()))
+
+
+def _extended(
+    document: dict[str, Any], folder: Path, children: tuple[Path, ...] = ()
+) -> list[tuple[dict[str, Any], Path]]:
+    parents = document.get("extends") or []
+    paths = [
+        find_document("recipe", str(parent), folder)
+        for parent in (parents if isinstance(parents, list) else [parents])
+    ]
+    own = {key: value for key, value in document.items() if key != "extends"}
+    return [*(layer for path in paths for layer in _layers(path, children)), (own, folder)]
 
 
 def _apply(document: dict[str, Any], layer: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Merge `layer` in. Naming a style file replaces all styles; a mapping changes some."""
+    """Merge `layer` in. Naming a file or folder of styles replaces all; a mapping changes some."""
     if isinstance(layer.get("styles"), str):
-        layer = layer | {"styles": read_document(find_document("style", layer["styles"], folder))}
+        layer = layer | {"styles": read_styles(layer["styles"], folder)}
         document = document | {"styles": {}}
     # A top-level section whose lines are all commented out changes nothing.
     return _merge(document, {key: value for key, value in layer.items() if value is not None})

@@ -9,11 +9,15 @@ _STANDINS_VERSION = 1  # Raise it when a stand-in's files change, so that caches
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^@]+\.safetensors)?(@[\w./-]+)?")
 
 
-def standins_folder() -> Path:
+def cache_folder() -> Path:
     """Beside the hub cache, which on a cluster is already on storage that every node sees."""
     cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
     home = Path(os.environ.get("HF_HOME", cache / "huggingface")).expanduser()
-    return home / "scadapter" / f"standins-{_STANDINS_VERSION}"
+    return home / "scadapter"
+
+
+def standins_folder() -> Path:
+    return cache_folder() / f"standins-{_STANDINS_VERSION}"
 
 
 def is_url(location: str) -> bool:

@@ -1,6 +1,6 @@
 """A recipe: every setting of a run. The defaults are the paper's, where it gives one."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -22,7 +22,15 @@ from scadapter.configs.fields import (
 ORIGINAL = "original"  # The fifteenth style: the untouched image.
 Control = Literal["canny", "tile", "none"]
 Block = Literal["down", "mid", "up"]
-Filter = Literal["warm", "cold", "dark", "sketch", "violet", "moss", "faded"]
+Method = Literal["scadapter", "ip-adapter"]
+ContentSource = Literal["grey", "colour", "none"]
+Baseline = Literal["copy", "adain", "styleid", "instantstyle"]
+WITHOUT_TRAINING = ("copy", "adain", "styleid")  # Nor do they draw noise.
+Metric = Literal["artfid", "fid", "lpips", "aesthetic", "cs", "ss", "ssim", "gm", "pd", "leak"]
+Filter = Literal[
+    "warm", "cold", "dark", "sketch", "violet", "moss", "faded",
+    "mono", "sepia", "paint", "varnish", "comic", "haze", "vivid",
+]  # fmt: skip
 
 
 class Models(Section):
@@ -105,6 +113,15 @@ class Sampling(Section):
     control_scale: NonNegative = 0.6
 
 
+class Preset(Sampling):
+    """How a transfer is sampled."""
+
+    # From pure noise, from the content, or from it with the references' latent statistics.
+    start: Literal["noise", "content", "adain"] = "noise"
+    denoise: Share = 0.8  # How far the last two are noised.
+    keep_detail: bool = False  # Apply the result's colour and light to the content's own pixels.
+
+
 class Keep(Section):
     """The two-sided filter. Changing it renders nothing again."""
 
@@ -131,6 +148,8 @@ class Encode(Section):
 
 
 class Extractor(Section):
+    content: ContentSource = "grey"  # What C(I) reads. With `none`, C and S are both CLIP(I).
+    looks: Several | None = None  # Fit it, and train the adapter, on only this many of them.
     solver: Literal["ridge", "descent"] = "ridge"
     ridge: tuple[Positive, ...] = Field(
         default=(1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0), min_length=1
@@ -148,10 +167,13 @@ class Network(Section):
     hidden_size: Count = 1024
     content_blocks: tuple[Block, ...] = Field(default=("down",), min_length=1)
     style_blocks: tuple[Block, ...] = Field(default=("up",), min_length=1)
+    style_attention: Literal["kvs", "separate"] = "kvs"
 
 
 class Adapter(Section):
     network: Network = Network()
+    init: ModelLocation | None = None  # Start from an export, or from IP-Adapter's weights.
+    seed: Whole | None = None  # For training and evaluation alone, in place of the recipe's.
     steps: Count = 100_000
     global_batch_size: Count = 64
     learning_rate: Positive = 1e-4
@@ -175,8 +197,32 @@ class Adapter(Section):
     sample_images: Whole = 4  # Rows and columns of the grid drawn at each validation.
 
 
+class Folders(Section):
+    """A protocol's images: every content is shown in every style."""
+
+    content: Location | None = None
+    style: Location | None = None
+
+    @model_validator(mode="after")
+    def _has_both(self) -> Self:
+        if bool(self.content) != bool(self.style):
+            raise ValueError("needs both folders, content and style")
+        return self
+
+
 class Evaluate(Section):
-    contents: Several = 20
+    contents: Several = 20  # Held-out images, each shown in every look.
+    artistic: Folders = Folders()
+    photo: Folders = Folders()
+    clusters: Location | None = None  # With a folder of images for each style.
+    metrics: tuple[Metric, ...] = Field(default=get_args(Metric), min_length=1)
+    preset: Name | None = None
+    baseline: Baseline | None = None  # Score this in the adapter's place.
+
+    @property
+    def protocols(self) -> dict[str, Folders]:
+        both = {"artistic": self.artistic, "photo": self.photo}
+        return {name: folders for name, folders in both.items() if folders.content}
 
 
 class Trainer(Section):
@@ -207,6 +253,7 @@ class Storage(Section):
 
 
 class Recipe(Section):
+    method: Method = "scadapter"
     seed: Whole = 0
     resolution: Annotated[Count, Field(multiple_of=8, ge=16, le=4096)] = 512
     max_aspect: Annotated[Ratio, Field(le=4)] = 1.0  # Above 1 turns aspect-ratio buckets on.
@@ -218,8 +265,8 @@ class Recipe(Section):
     encode: Encode = Encode()
     extractor: Extractor = Extractor()
     adapter: Adapter = Adapter()
-    sampling: Sampling = Sampling()
-    presets: dict[Name, Sampling] = {}
+    sampling: Preset = Preset()
+    presets: dict[Name, Preset] = {}
     evaluate: Evaluate = Evaluate()
     trainer: Trainer = Trainer()
     wandb: Wandb = Wandb()
@@ -233,6 +280,12 @@ class Recipe(Section):
             raise ValueError("encode.training_set=false needs adapter.features=live")
         if self.curate.picks.photos + self.curate.picks.paintings < 2:
             raise ValueError("curate.picks needs at least 2 images, photos and paintings together")
+        if self.evaluate.preset not in (None, "default", "photo", *self.presets):
+            raise ValueError(f"evaluate.preset is {self.evaluate.preset}, which `presets` lacks")
+        if self.adapter.init and self.method != "scadapter":
+            raise ValueError("adapter.init is for method=scadapter alone")
+        if self.evaluate.baseline == "instantstyle" and self.method != "ip-adapter":
+            raise ValueError("evaluate.baseline=instantstyle needs method=ip-adapter")
         for sampling in (self.sampling, self.triplets.sampling, *self.presets.values()):
             if sampling.control != "none" and not getattr(self.models, sampling.control):
                 raise ValueError(f"control: {sampling.control} needs models.{sampling.control}")
@@ -243,9 +296,20 @@ class Recipe(Section):
         """The styles, with the untouched image first."""
         return [ORIGINAL, *self.styles]
 
-    def flat(self) -> dict[str, Any]:
-        """Every setting under its dotted key."""
-        return _flatten(self.model_dump(mode="json"))
+    @property
+    def trained_looks(self) -> list[str]:
+        """With `extractor.looks`, an even spread of them that starts with the untouched image."""
+        looks = self.looks
+        count = min(self.extractor.looks or len(looks), len(looks))
+        return [looks[number * len(looks) // count] for number in range(count)]
+
+    @property
+    def training_seed(self) -> int:
+        return self.seed if self.adapter.seed is None else self.adapter.seed
+
+    def flat(self, defaults: bool = True) -> dict[str, Any]:
+        """Every setting under its dotted key, or only those that differ from their `defaults`."""
+        return _flatten(self.model_dump(mode="json", exclude_defaults=not defaults))
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

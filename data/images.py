@@ -65,21 +65,23 @@ def find_images(folder: Path) -> list[Path]:
     return [folder / name for name in walk_files(folder) if is_image_name(name)]
 
 
-def load_image(path: Path, short_side: int | None = None) -> Decoded:
+def load_image(path: Path, short_side: int | None = None, ground: str = "white") -> Decoded:
     """`decode_image` for a file that the user named, so a bad one is an error."""
     try:
-        return decode_image(path, short_side)
+        return decode_image(path, short_side, ground)
     except BadSampleError as error:
         raise UserError(f"Cannot read {path}: {error}.") from None
 
 
-def decode_image(source: Path | bytes, short_side: int | None = None) -> Decoded:
+def decode_image(
+    source: Path | bytes, short_side: int | None = None, ground: str = "white"
+) -> Decoded:
     """The image as a viewer shows it, shrunk (never enlarged) to `short_side` if given."""
     try:
         file = io.BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=_FORMATS) as image:
             short, long = sorted(image.size)
-            result = as_srgb(image, short_side)
+            result = as_srgb(image, short_side, ground)
     except Image.DecompressionBombError:
         raise BadSampleError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Image.UnidentifiedImageError:
@@ -91,8 +93,10 @@ def decode_image(source: Path | bytes, short_side: int | None = None) -> Decoded
     return Decoded(result, (long, short) if result.width > result.height else (short, long))
 
 
-def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
-    """Apply the EXIF rotation and the ICC profile, and put transparent parts on white."""
+def as_srgb(
+    image: Image.Image, short_side: int | None = None, ground: str = "white"
+) -> Image.Image:
+    """Apply the EXIF rotation and the ICC profile, and put transparent parts on `ground`."""
     # A JPEG can be decoded at 1/2, 1/4 or 1/8. Its last row and column may then be fractions.
     draft = image.draft(None, (short_side, short_side)) if short_side else None
     image.load()  # TIFF turns itself upright here, and then forgets its orientation.
@@ -111,7 +115,7 @@ def as_srgb(image: Image.Image, short_side: int | None = None) -> Image.Image:
     alpha = image.getchannel("A") if image.mode.endswith("A") else None
     rgb = _apply_profile(image.convert(image.mode[:-1]) if alpha else image, profile)
     if alpha:
-        rgb = Image.composite(rgb, Image.new("RGB", rgb.size, "white"), alpha)
+        rgb = Image.composite(rgb, Image.new("RGB", rgb.size, ground), alpha)
     rgb.info.clear()
     return rgb if turn is None else rgb.transpose(turn)
 

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,7 +36,7 @@ class Remote:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists():
                 self._make_room(size)
-                list(retrying(url, lambda: _download(url, sha256, path), _TRANSFER))
+                download(url, sha256, path)
             return path.open("rb")
 
     def check_room(self, size: int) -> None:
@@ -55,13 +56,16 @@ class Remote:
                 file.unlink()
 
 
-def _download(url: str, sha256: str, path: Path) -> tuple[()]:
-    with atomic(path) as partial:
-        filesystem, location = open_filesystem(url, _TRANSFER)
-        filesystem.get_file(location, str(partial))
-        if file_sha256(partial) != sha256:
-            raise OSError("it is cut or damaged (its checksum is wrong)")
-    return ()
+def download(url: str, sha256: str | None, path: Path, settings: Download = _TRANSFER) -> None:
+    def attempt() -> Iterator[Path]:
+        with atomic(path) as partial:
+            filesystem, location = open_filesystem(url, settings)
+            filesystem.get_file(location, str(partial))
+            if sha256 and file_sha256(partial) != sha256:
+                raise OSError("it is cut or damaged (its checksum is wrong)")
+        yield path
+
+    next(retrying(url, attempt, settings))
 
 
 def upload(file: Path, url: str) -> None:

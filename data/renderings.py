@@ -24,13 +24,22 @@ class Triplet(NamedTuple):
 
 
 class Renderings:
-    """One group of shards, without the `rejected` keys. Each rendering is stored once."""
+    """One group of shards, in all or some `looks`, without the `rejected` keys.
 
-    def __init__(self, shards: Shards, group: str, rejected: Collection[str] = ()) -> None:
+    Each rendering is stored once.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        group: str,
+        rejected: Collection[str] = (),
+        looks: Collection[str] = (),
+    ) -> None:
         rows = [
             _as_rendering(place, meta)
             for place, meta in shards.scan(shards.catalogue(group))
-            if meta["key"] not in rejected
+            if meta["key"] not in rejected and (not looks or meta["style"] in looks)
         ]
         self.rows = sorted(rows, key=lambda row: (row.content, row.style))
         self.contents = sorted({row.content for row in rows})

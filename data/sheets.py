@@ -32,3 +32,12 @@ def crossed_out(image: Image.Image) -> Image.Image:
     marked = image.copy()
     ImageDraw.Draw(marked).line([(0, 0), marked.size], "red", max(2, marked.width // 40))
     return marked
+
+
+def with_inset(result: Image.Image, reference: Image.Image) -> Image.Image:
+    """The result's centre square, with the reference small in a corner."""
+    side = min(result.size)
+    square = contact_sheet([[result]], side=side, gap=0)
+    inset = contact_sheet([[reference]], side=side // 3, gap=1)
+    square.paste(inset, (0, side - inset.height))
+    return square

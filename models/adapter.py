@@ -1,16 +1,17 @@
 """The trained part: two tokenizers, and key and value weights for content and style (Fig. 3)."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
 from scadapter.configs.schema import Block, Network
-from scadapter.models.attention import ImagePrompt, KeyValue
+from scadapter.models.attention import ImagePrompt, KeyValue, install_injection
 from scadapter.models.csadain import csadain
 from scadapter.models.extractors import Extractors, Features
+from scadapter.models.steering import StyleAdapter, Wish
 
 
 class Condition(NamedTuple):
@@ -29,17 +30,27 @@ class Condition(NamedTuple):
         content: Features,
         references: Tensor,
         omega: Tensor | float = 1.0,
-        weights: Sequence[float] = (1.0,),
     ) -> "Condition":
-        """`content` may be one image, for all rows of `references`."""
+        """For single `references` (B, 1, embedding). `content` may be one image, for all rows."""
         count = len(references)
         return cls(
             extractors.content(content).expand(count, -1),
             extractors.style(content).expand(count, -1),
             references,
-            torch.stack([references.new_full((count,), w / sum(weights)) for w in weights], 1),
+            references.new_ones(count, 1),
             omega * references.new_ones(count),
         )
+
+    @classmethod
+    def wished(cls, wish: Wish) -> "Condition":
+        references = torch.stack([torch.cat([one["style"] for one in row]) for row in wish.styles])
+        absent = torch.zeros_like(references[:1, 0])
+        content, own = (
+            torch.cat([described.get(key, absent) for described in wish.contents])
+            for key in ("content", "style")
+        )
+        weights = references.new_tensor(wish.weights).expand(len(references), -1)
+        return cls(content, own, references, weights, references.new_full((len(own),), wish.omega))
 
     def dropping(self, content: Tensor, style: Tensor) -> "Condition":
         """Drop the images that the boolean (B,) arguments mark."""
@@ -102,8 +113,22 @@ class Projections(nn.Module):
         }
 
 
-class Adapter(nn.Module):
-    """Stays in fp32 whatever the UNet's precision. Its keys and values start as the text's."""
+class PromptAdapter(StyleAdapter):
+    """An adapter whose `forward` turns a `Condition` into keys and values for cross-attention."""
+
+    def attach(self, unet: UNet2DConditionModel) -> Callable[[], None]:
+        return install_injection(unet)
+
+    def steer(self, wish: Wish, guided: bool) -> dict[str, Any]:
+        condition = Condition.wished(wish)
+        prompt = self(condition.for_guidance() if guided else condition)
+        return prompt._replace(
+            content_strength=wish.content_strength, style_strength=wish.style_strength
+        ).as_kwargs()
+
+
+class Adapter(PromptAdapter):
+    """Its keys and values start as the text's."""
 
     def __init__(self, unet: UNet2DConditionModel, embedding: int, network: Network) -> None:
         super().__init__()
@@ -112,6 +137,7 @@ class Adapter(nn.Module):
         self.style_tokenizer = Tokenizer(embedding, hidden, network.style_tokens, width)
         self.content = Projections(unet, network.content_blocks)
         self.style = Projections(unet, network.style_blocks)
+        self.kvs = network.style_attention == "kvs"
 
     def forward(self, condition: Condition) -> ImagePrompt:
         style = csadain(
@@ -121,4 +147,4 @@ class Adapter(nn.Module):
             condition.omega,
         )
         content = self.content_tokenizer(condition.content)
-        return ImagePrompt(self.content(content), self.style(style))
+        return ImagePrompt(self.content(content), self.style(style), kvs=self.kvs)

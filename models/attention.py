@@ -1,6 +1,7 @@
 """How image tokens enter the UNet: a second cross-attention for content, KVS for style."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,18 @@ from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from scadapter.configs.errors import UserError
+
 
 class KeyValue(NamedTuple):
     key: Tensor  # (B, tokens, width)
     value: Tensor
+
+    def for_batch(self, size: int) -> "KeyValue":
+        """One prompt may serve several images, which diffusers puts side by side."""
+        if len(self.key) == size:
+            return self
+        return KeyValue(*(part.repeat_interleave(size // len(part), 0) for part in self))
 
 
 class ImagePrompt(NamedTuple):
@@ -22,6 +31,7 @@ class ImagePrompt(NamedTuple):
     style: dict[str, KeyValue]
     content_strength: float = 1.0
     style_strength: float = 1.0
+    kvs: bool = True  # Without it, style gets a cross-attention of its own, as content does.
 
     def as_kwargs(self) -> dict[str, Any]:
         """For diffusers' `cross_attention_kwargs`."""
@@ -55,9 +65,9 @@ def kvs_attention(
 class Injection:
     """The processor of one attention layer. It holds no weights: all comes in `image_prompt`."""
 
-    def __init__(self, layer: str) -> None:
+    def __init__(self, layer: str, stock: Callable[..., Tensor] | None = None) -> None:
         self.layer = layer
-        self._stock = AttnProcessor2_0()
+        self._stock = stock or AttnProcessor2_0()
 
     def __call__(
         self,
@@ -72,19 +82,29 @@ class Injection:
         style = prompt.style.get(self.layer) if prompt.style_strength else None
         if not content and not style:
             return self._stock(attn, hidden_states, encoder_hidden_states, attention_mask)
+        content, style = (pair and pair.for_batch(len(hidden_states)) for pair in (content, style))
         query = attn.to_q(hidden_states)  # Eq. 5
         text = KeyValue(attn.to_k(encoder_hidden_states), attn.to_v(encoder_hidden_states))
-        if style:
+        if style and prompt.kvs:
             result = kvs_attention(query, text, style, attn.heads, prompt.style_strength)
         else:
             result = attend(query, text, attn.heads)
+        if style and not prompt.kvs:
+            result = result + prompt.style_strength * attend(query, style, attn.heads)
         if content:
             result = result + prompt.content_strength * attend(query, content, attn.heads)
         return attn.to_out[1](attn.to_out[0](result))
 
 
-def install_injection(unet: UNet2DConditionModel) -> None:
-    """Self-attention layers get one too, because diffusers hands them the same arguments."""
+def install_injection(unet: UNet2DConditionModel) -> Callable[[], None]:
+    """Returns a function that puts the earlier processors back.
+
+    Self-attention layers get one too, because diffusers hands them the same arguments.
+    """
+    earlier = unet.attn_processors
+    if any(isinstance(processor, torch.nn.Module) for processor in earlier.values()):
+        raise UserError("This UNet has an IP-Adapter. Call unload_ip_adapter() first.")
     unet.set_attn_processor(
-        {name: Injection(name.removesuffix(".processor")) for name in unet.attn_processors}
+        {name: Injection(name.removesuffix(".processor"), own) for name, own in earlier.items()}
     )
+    return lambda: unet.set_attn_processor(dict(earlier))

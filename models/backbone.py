@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,8 @@ import torch
 import transformers
 from diffusers import (
     AutoencoderKL,
-    AutoPipelineForImage2Image,
-    AutoPipelineForText2Image,
     ControlNetModel,
-    DDIMScheduler,
     DDPMScheduler,
-    DPMSolverMultistepScheduler,
     StableDiffusionPipeline,
     StableDiffusionXLPipeline,
 )
@@ -25,9 +22,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Control, Models, Sampling
+from scadapter.configs.schema import Control, Models
 from scadapter.models import hub
-from scadapter.models.hints import make_hints
 
 _PIPELINES: dict[str, tuple[Any, dict[str, Any]]] = {
     "StableDiffusionPipeline": (
@@ -36,7 +32,6 @@ _PIPELINES: dict[str, tuple[Any, dict[str, Any]]] = {
     ),
     "StableDiffusionXLPipeline": (StableDiffusionXLPipeline, {"add_watermarker": False}),
 }
-_SCHEDULERS = {"ddim": DDIMScheduler, "dpm++": DPMSolverMultistepScheduler}
 _BARS = (diffusers.logging, transformers.logging)
 CPU = torch.device("cpu")
 
@@ -44,6 +39,9 @@ CPU = torch.device("cpu")
 class Text(NamedTuple):
     tokens: Tensor  # (B, 77, width)
     pooled: Tensor | None  # SDXL alone.
+
+    def equals(self, other: "Text") -> bool:
+        return all(a is b or torch.equal(a, b) for a, b in zip(self, other, strict=True))  # type: ignore[arg-type]
 
     def towards(self, other: "Text", share: float) -> "Text":
         pooled = None
@@ -80,32 +78,51 @@ def _load_network(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
     is_safetensors = any(folder.glob("*.safetensors"))  # Or diffusers logs an error first.
     with loading(str(folder)):
         network = kind.from_pretrained(folder, dtype=dtype, use_safetensors=is_safetensors)
-    return network.requires_grad_(False)
+    return network.requires_grad_(False).to(memory_format=torch.channels_last)
+
+
+def load_backbone(
+    models: Models, device: torch.device = CPU, dtype: torch.dtype = torch.float32
+) -> "Backbone":
+    folder = hub.locate(models.backbone, hub.PIPELINE)
+    kind = json.loads((folder / hub.PIPELINE.config).read_bytes()).get("_class_name")
+    if kind not in _PIPELINES:
+        raise UserError(f"{models.backbone} is a {kind}. Use an SD1.5 or SDXL pipeline.")
+    pipeline, options = _PIPELINES[kind]
+    with loading(models.backbone):
+        pipe = pipeline.from_pretrained(folder, vae=load_vae(models, dtype), dtype=dtype, **options)
+    for component in pipe.to(device).components.values():
+        if isinstance(component, torch.nn.Module):
+            component.requires_grad_(False)
+    pipe.unet.to(memory_format=torch.channels_last)
+    return Backbone(pipe, models)
+
+
+def assemble(parts: dict[str, Any], zero_empty_prompt: bool) -> Any:
+    """The plain text-to-image pipeline around models that are loaded already."""
+    settings = {"force_zeros_for_empty_prompt": zero_empty_prompt}
+    kind = "StableDiffusionXLPipeline"
+    if not parts["unet"].config.addition_embed_type:
+        parts = {name: part for name, part in parts.items() if not name.endswith("_2")}
+        kind, settings = "StableDiffusionPipeline", {}
+    pipeline, options = _PIPELINES[kind]
+    return pipeline(**parts, **options, **settings)
 
 
 class Backbone:
     """Not an `nn.Module`, so no trainer that holds one casts, shards or saves its weights."""
 
     def __init__(
-        self, models: Models, device: torch.device = CPU, dtype: torch.dtype = torch.float32
+        self, pipe: Any, models: Models, controlnets: dict[str, ControlNetModel] | None = None
     ) -> None:
-        folder = hub.locate(models.backbone, hub.PIPELINE)
-        kind = json.loads((folder / hub.PIPELINE.config).read_bytes()).get("_class_name")
-        if kind not in _PIPELINES:
-            raise UserError(f"{models.backbone} is a {kind}. Use an SD1.5 or SDXL pipeline.")
-        pipeline, options = _PIPELINES[kind]
-        with loading(models.backbone):
-            self.pipe = pipeline.from_pretrained(
-                folder, vae=load_vae(models, dtype), dtype=dtype, **options
-            ).to(device)
-        for component in self.pipe.components.values():
-            if isinstance(component, torch.nn.Module):
-                component.requires_grad_(False)
-        self.models, self.device, self.dtype = models, device, dtype
-        self.unet = self.pipe.unet
-        self.is_xl = pipeline is StableDiffusionXLPipeline
-        self.noise_schedule = DDPMScheduler.from_config(self.pipe.scheduler.config)
-        self._controlnets: dict[str, ControlNetModel] = {}
+        self.pipe, self.models, self.unet = pipe, models, pipe.unet
+        self.device, self.dtype = pipe._execution_device, pipe.unet.dtype
+        self.is_xl = isinstance(pipe, StableDiffusionXLPipeline)
+        self._controlnets = {} if controlnets is None else controlnets
+
+    @cached_property
+    def noise_schedule(self) -> DDPMScheduler:
+        return DDPMScheduler.from_config(self.pipe.scheduler.config)
 
     @property
     def latent_shape(self) -> tuple[int, int]:
@@ -144,6 +161,19 @@ class Backbone:
         kept = torch.tensor([bool(prompt) or not zeroes for prompt in prompts], device=self.device)
         return Text(encoded[0] * kept[:, None, None], encoded[2] * kept[:, None])
 
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The posterior's mean, scaled for the UNet, in fp32."""
+        vae = self.pipe.vae
+        posterior = vae.encode((pixels * 2 - 1).to(self.device, vae.dtype)).latent_dist
+        return posterior.mean.float() * vae.config.scaling_factor
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Pixels in fp32, not clamped, so that gradients pass."""
+        vae = self.pipe.vae
+        return (
+            vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample.float() / 2 + 0.5
+        )
+
     def predict(
         self,
         noisy: Tensor,
@@ -174,56 +204,5 @@ class Backbone:
                         f"The ControlNet {location} is for another backbone than "
                         f"{self.models.backbone}. Change models.{control}."
                     )
-            self._controlnets[control] = network.to(self.device)
-        return self._controlnets[control]
-
-    def sample(
-        self,
-        pixels: Tensor,
-        text: Text,
-        seeds: Sequence[int],
-        sampling: Sampling,
-        denoise: float | None = None,
-        attention: dict[str, Any] | None = None,
-        progress: bool = False,
-    ) -> Tensor:
-        """Images laid out like `pixels` (B, 3, H, W), through diffusers' own pipelines.
-
-        With `denoise`, sampling starts from `pixels` noised that far; without, from pure noise.
-        """
-        blank = self.encode_text([""] * len(pixels))
-        arguments: dict[str, Any] = {
-            "prompt_embeds": text.tokens,
-            "negative_prompt_embeds": blank.tokens,
-            "num_inference_steps": sampling.steps,
-            "guidance_scale": sampling.guidance,
-            # On the CPU and one for each image, so a seed means the same in any batch or device.
-            "generator": [torch.Generator().manual_seed(int(seed)) for seed in seeds],
-            "cross_attention_kwargs": attention,
-        }
-        if self.is_xl:
-            arguments["pooled_prompt_embeds"] = text.pooled
-            arguments["negative_pooled_prompt_embeds"] = blank.pooled
-        if denoise is None:
-            arguments["height"], arguments["width"] = pixels.shape[-2:]
-        else:  # diffusers takes int(steps * strength) steps, and fails on none.
-            arguments["strength"] = min(1.0, max(denoise, 1.001 / sampling.steps))
-            arguments["image"] = pixels
-        scheduler = _SCHEDULERS[sampling.scheduler].from_config(self.pipe.scheduler.config)
-        parts = {"scheduler": scheduler}
-        if sampling.control != "none":
-            parts["controlnet"] = self.controlnet(sampling.control)
-            hints = make_hints(pixels, sampling.control)
-            arguments["image" if denoise is None else "control_image"] = hints
-            arguments["controlnet_conditioning_scale"] = float(sampling.control_scale)
-        if self.is_xl:
-            parts["add_watermarker"] = False
-        task = AutoPipelineForText2Image if denoise is None else AutoPipelineForImage2Image
-        pipe = task.from_pipe(self.pipe, **parts)
-        pipe.set_progress_bar_config(disable=None if progress else True, leave=False)
-        images = pipe(**arguments, output_type="pt").images.float()
-        if not images.isfinite().all():
-            raise UserError(
-                "Sampling gave non-finite pixels. In fp16, use bf16 or an fp16-safe models.vae."
-            )
-        return images
+            self._controlnets[control] = network
+        return self._controlnets[control].to(self.device, self.dtype)

@@ -1,50 +1,64 @@
 """The export: the small folder that users load and share."""
 
-import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from scadapter.configs.documents import did_you_mean, validate
 from scadapter.configs.errors import UserError
-from scadapter.configs.fields import Count, Name, Section
-from scadapter.configs.schema import Models, Network, Sampling
+from scadapter.configs.export import CONFIG, WEIGHTS, ExportConfig, read_config
+from scadapter.configs.locations import anchor_model, local_path
+from scadapter.data.files import write_bytes, write_json
+from scadapter.models import hub
 
-VERSION = 1
-WEIGHTS, CONFIG = "adapter.safetensors", "config.json"
-PROJECTOR = "content_projector"  # Beside the adapter's own keys in WEIGHTS.
+CARD, SAMPLES = "README.md", "samples.jpg"
+LAYOUT = hub.Layout("an export", CONFIG, (WEIGHTS,), (CARD, SAMPLES))
 
 
-class ExportConfig(Section):
-    version: int = VERSION
-    method: str = "scadapter"
-    models: Models  # Hub ids carry the commit that was trained with.
-    resolution: Count
-    network: Network
-    sampling: Sampling
-    presets: dict[Name, Sampling] = {}
+def locate_export(location: str | Path) -> Path:
+    """A folder as it is, or a hub id's download. A `Path` is never a hub id."""
+    if isinstance(location, Path):
+        return location
+    anchored = anchor_model(location)
+    return local_path(anchored) or hub.locate(anchored, LAYOUT)
 
-    def preset(self, name: str | None) -> Sampling:
-        presets = {"default": self.sampling} | self.presets
-        if name and name not in presets:
+
+def locate_start(location: str, download: bool = True) -> Path:
+    """What `adapter.init` names: a `.safetensors` file, or else an export's folder."""
+    if location.partition("@")[0].endswith(".safetensors"):
+        return hub.locate_file(location, download)
+    folder = local_path(location) or hub.locate(location, LAYOUT, download)
+    if folder.is_file():
+        raise UserError(f"{location} is not a .safetensors file. Pickles are not loaded.")
+    read_config(folder)
+    return folder
+
+
+def read_card(folder: Path) -> dict[str, bytes]:
+    """The model card and its picture, by file name."""
+    return {
+        name: (folder / name).read_bytes() for name in LAYOUT.others if (folder / name).exists()
+    }
+
+
+def write_export(
+    folder: Path, config: ExportConfig, weights: Mapping[str, Any], card: Mapping[str, bytes]
+) -> None:
+    from safetensors.torch import save
+
+    if (folder / CONFIG).exists() and not (folder / WEIGHTS).exists():
+        raise UserError(f"{folder} holds another model's {CONFIG}. Save to a folder of its own.")
+    tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
+    # safetensors' own writer would make a file that only its owner can read.
+    write_bytes(folder / WEIGHTS, save(tensors, {"format": "pt"}))
+    write_json(folder / CONFIG, config.model_dump(mode="json"))
+    for name, content in card.items():
+        write_bytes(folder / name, content)
+
+
+def check_shareable(config: ExportConfig) -> None:
+    for role, location in config.models.model_dump().items():
+        if location and location.startswith("/"):
             raise UserError(
-                f"This adapter has no preset {name}. It has: {', '.join(presets)}."
-                + did_you_mean(name, presets)
+                f"This adapter names its {role} by a folder, {location}, which others do not have. "
+                f"Load it with {role}= set to a hub id, and push that."
             )
-        return presets[name or "default"]
-
-
-def read_config(folder: Path) -> ExportConfig:
-    if not (folder / CONFIG).is_file() or not (folder / WEIGHTS).is_file():
-        inner = folder / "export"
-        hint = f" Did you mean {inner}?" if (inner / CONFIG).is_file() else ""
-        raise UserError(f"{folder} is not an export: it needs {CONFIG} and {WEIGHTS}.{hint}")
-    try:
-        document = json.loads((folder / CONFIG).read_bytes())
-        version = document["version"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{folder / CONFIG} is not the config of a scadapter export.") from None
-    if version != VERSION:
-        raise UserError(
-            f"{folder} has format version {version}, and this scadapter reads version {VERSION}. "
-            "Upgrade scadapter."
-        )
-    return validate(ExportConfig, document)

@@ -10,8 +10,12 @@ from torch.nn.functional import normalize
 from torchvision.transforms.v2 import functional as transforms
 
 from scadapter.configs.errors import UserError
+from scadapter.configs.schema import ContentSource
 from scadapter.models import hub
 from scadapter.models.backbone import CPU, loading
+from scadapter.models.steering import Description, Float32Module, ImageEncoder
+
+PROJECTOR = "content_projector"  # In an export, beside the adapter's own keys.
 
 
 class Features(NamedTuple):
@@ -21,16 +25,18 @@ class Features(NamedTuple):
     grey: Tensor
 
 
-class Clip:
-    """A frozen open_clip model with its last projector taken out. It always runs in fp32."""
+class Clip(Float32Module):
+    """A frozen open_clip model with its last projector taken out."""
+
+    projector: Tensor  # (width, embedding)
 
     def __init__(self, location: str, device: torch.device = CPU, text: bool = False) -> None:
+        super().__init__()
         name = f"local-dir:{hub.locate(location, hub.OPEN_CLIP)}"
         with loading(location):
             model = open_clip.create_model(name, require_pretrained=True)
         model.eval().requires_grad_(False)
-        self.device = device
-        self.projector = _take_projector(model.visual, location).to(device)  # (width, embedding)
+        self.register_buffer("projector", _take_projector(model.visual, location).to(device))
         self._preprocess = open_clip.get_model_preprocess_cfg(model)
         self._visual = model.visual.to(device)
         self._text = (model.to(device), open_clip.get_tokenizer(name)) if text else None
@@ -48,8 +54,7 @@ class Clip:
         return self._visual(pixels.contiguous(memory_format=torch.channels_last))
 
     def features(self, pixels: Tensor) -> Features:
-        grey = transforms.rgb_to_grayscale(pixels, num_output_channels=3)
-        return Features(*self.pooled(torch.cat([pixels, grey])).chunk(2))
+        return Features(*self.pooled(torch.cat([pixels, _grey(pixels)])).chunk(2))
 
     def embed_images(self, pixels: Tensor) -> Tensor:
         """Unit vectors."""
@@ -61,6 +66,10 @@ class Clip:
         assert self._text
         model, tokenizer = self._text
         return model.encode_text(tokenizer(list(texts)).to(self.device), normalize=True)
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    return transforms.rgb_to_grayscale(pixels, num_output_channels=3)
 
 
 def _take_projector(visual: nn.Module, location: str) -> Tensor:
@@ -81,9 +90,10 @@ class Extractors(NamedTuple):
 
     pretrained: Tensor
     tuned: Tensor
+    source: ContentSource = "grey"
 
     def to(self, device: torch.device) -> "Extractors":
-        return Extractors(self.pretrained.to(device), self.tuned.to(device))
+        return Extractors(self.pretrained.to(device), self.tuned.to(device), self.source)
 
     def embedding(self, features: Features) -> Tensor:
         """CLIP(I), not normalised."""
@@ -91,8 +101,38 @@ class Extractors(NamedTuple):
 
     def content(self, features: Features) -> Tensor:
         """C(I): the grey image through the fine-tuned projector."""
-        return features.grey @ self.tuned
+        if self.source == "none":
+            return self.embedding(features)
+        return getattr(features, self.source) @ self.tuned
 
     def style(self, features: Features) -> Tensor:
         """Eq. 1: S(I) = CLIP(I) - C(I). A small difference of large vectors, hence fp32."""
+        if self.source == "none":
+            return self.embedding(features)
         return self.embedding(features) - self.content(features)
+
+
+class ClipEncoder(ImageEncoder):
+    """From pixels to C(I) and S(I), for a trained adapter."""
+
+    content_projector: Tensor
+
+    def __init__(self, clip: Clip, source: ContentSource) -> None:
+        super().__init__()
+        self.clip, self.source = clip, source
+        self.register_buffer(PROJECTOR, clip.projector.clone())
+
+    def trained(self) -> dict[str, Tensor]:
+        return {PROJECTOR: self.content_projector}
+
+    def forward(self, pixels: Tensor, content: bool, style: bool) -> Description:
+        """A content at omega = 1 needs no style of its own, which saves one of CLIP's passes."""
+        extractors = Extractors(self.clip.projector, self.content_projector, self.source)
+        in_colour = self.source != "grey"
+        first = self.clip.pooled(pixels if in_colour else _grey(pixels))
+        features = Features(self.clip.pooled(pixels) if style and not in_colour else first, first)
+        described = {"content": extractors.content(features)}
+        if style:
+            described |= {"style": extractors.style(features)}
+            described |= {"embedding": extractors.embedding(features)}
+        return described

@@ -76,7 +76,7 @@ def locate(location: str, layout: Layout, download: bool = True) -> Path:
     )
 
 
-def locate_lora(location: str, download: bool = True) -> Path:
+def locate_file(location: str, download: bool = True) -> Path:
     """A `.safetensors` file, or a folder or repository that holds exactly one."""
     path = local_path(location)
     if not path:
@@ -93,10 +93,20 @@ def locate_lora(location: str, download: bool = True) -> Path:
     files = [] if not path else [path] if path.is_file() else sorted(path.glob("*.safetensors"))
     if len(files) != 1 or files[0].suffix != ".safetensors":
         raise UserError(
-            f"The LoRA {location} should be one .safetensors file, as a path or as "
+            f"{location} should be one .safetensors file, as a path or as "
             f"org/name/file.safetensors. Found: {', '.join(f.name for f in files) or 'none'}."
         )
     return files[0]
+
+
+def locate_in(repository: str, file: str, download: bool = True) -> Path:
+    for offline in (True, False) if download else (True,):
+        folder = _snapshot(repository, [file], offline)
+        if folder and (folder / file).exists():
+            return folder / file
+    if not download:
+        raise UserError(f"{repository} is not in the cache. Run `scadapter prefetch`.")
+    raise UserError(f"{repository} has no {file}.")
 
 
 def pinned(location: str, layout: Layout) -> str:
@@ -111,6 +121,13 @@ def locate_configs(location: str) -> Path:
     patterns = ["config.json", "open_clip_config.json", "unet/config.json", "vae/config.json"]
     folder = local_path(location) or _snapshot(location, patterns, offline=True)
     return folder or _snapshot(location, patterns, offline=False) or Path(location)
+
+
+def locate_card(location: str) -> Path:
+    """The cached folder in which a repository's README.md is, if it has one."""
+    name, at, revision = location.partition("@")
+    repository = "/".join(name.split("/")[:2]) + at + revision
+    return _snapshot(repository, [], offline=True) or Path(repository)
 
 
 def check_on_hub(location: str) -> None:
@@ -131,7 +148,11 @@ def _snapshot(location: str, patterns: list[str], offline: bool) -> Path | None:
     try:
         return Path(
             snapshot_download(
-                name, revision=revision or None, allow_patterns=patterns, local_files_only=offline
+                name,
+                revision=revision or None,
+                # The card states the licence.
+                allow_patterns=patterns if offline else [*patterns, "README.md"],
+                local_files_only=offline,
             )
         )
     except Exception as error:  # The hub's errors and its HTTP client's have no common base.
@@ -142,6 +163,7 @@ def _snapshot(location: str, patterns: list[str], offline: bool) -> Path | None:
 
 def _unavailable(location: str, error: Exception) -> UserError:
     cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0][:160]
+    cause = cause.removeprefix("Got: ").removeprefix("HfHubHTTPError: ")
     return UserError(
         f"Cannot get {location}: it is not a folder here, and the Hugging Face hub gave: {cause}\n"
         "Check the name. A gated model needs `hf auth login`. For a machine without internet, "

@@ -1,44 +1,70 @@
-"""Style transfer with an exported adapter."""
+"""Style transfer with an exported adapter, as a diffusers pipeline."""
 
-import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
-from diffusers import ImagePipelineOutput
-from PIL import Image
-from safetensors.torch import load_file
-from torch import Tensor
+from diffusers import DiffusionPipeline, ImagePipelineOutput
 
-from scadapter.configs.documents import validate
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Models, Sampling
-from scadapter.data.images import as_srgb, load_image
-from scadapter.data.pixels import to_image, to_tensor
-from scadapter.models.adapter import Adapter, Condition
-from scadapter.models.attention import install_injection
-from scadapter.models.backbone import Backbone, loading
-from scadapter.models.controls import Controls, check_controls, check_size
-from scadapter.models.export import PROJECTOR, WEIGHTS, ExportConfig, read_config
-from scadapter.models.extractors import Clip, Extractors
+from scadapter.configs.export import ExportConfig, read_config
+from scadapter.configs.schema import Preset
+from scadapter.data.grouping import in_batches
+from scadapter.data.pixels import to_tensor
+from scadapter.models import export
+from scadapter.models.backbone import Backbone, assemble, load_backbone
+from scadapter.models.controls import Controls, normalised
+from scadapter.models.masks import Callback
+from scadapter.models.methods import load_adapter, load_encoder
+from scadapter.models.pictures import Picture, Source
 from scadapter.models.precision import choose_dtype
-from scadapter.models.transfer import transfer
+from scadapter.models.rows import make_rows
+from scadapter.models.sampling import make_scheduler
+from scadapter.models.steering import ImageEncoder, StyleAdapter
+from scadapter.models.transfer import Row, Transfer
 
-Picture = Image.Image | str | Path
+Given = Source | Picture
+_BASE = ("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2", "unet", "scheduler")
 
 
-class SCAdapterPipeline:
+class SCAdapterPipeline(DiffusionPipeline):
+    """For an export of any method, on SD1.5 or SDXL. diffusers' own pipelines do the sampling."""
+
+    model_cpu_offload_seq = "text_encoder->text_encoder_2->image_encoder->adapter->unet->vae"
+    _optional_components = ["text_encoder_2", "tokenizer_2"]
+    # Not layer by layer: torch's own attention reads the weights of a layer without calling it.
+    _exclude_from_cpu_offload = ["image_encoder"]
+
+    settings: ExportConfig
+    batch_size = 8  # The most pictures that are sampled at a time.
+
     def __init__(
-        self, config: ExportConfig, weights: dict[str, Tensor], backbone: Backbone, clip: Clip
+        self,
+        vae: Any,
+        text_encoder: Any,
+        tokenizer: Any,
+        unet: Any,
+        scheduler: Any,
+        adapter: StyleAdapter,
+        image_encoder: ImageEncoder,
+        text_encoder_2: Any = None,
+        tokenizer_2: Any = None,
+        force_zeros_for_empty_prompt: bool = True,
     ) -> None:
-        self.config, self.backbone, self.clip = config, backbone, clip
-        self.adapter = Adapter(backbone.unet, clip.projector.shape[1], config.network)
-        _check_fit(weights, self.adapter.state_dict(), clip.projector, config.models)
-        self.adapter.load_state_dict({k: v for k, v in weights.items() if k != PROJECTOR})
-        self.adapter.to(backbone.device).requires_grad_(False)
-        self.extractors = Extractors(clip.projector, weights[PROJECTOR]).to(backbone.device)
-        install_injection(backbone.unet)
+        super().__init__()
+        given = locals()
+        self.register_modules(
+            **{name: given[name] for name in (*_BASE, "adapter", "image_encoder")}
+        )
+        self.register_to_config(force_zeros_for_empty_prompt=force_zeros_for_empty_prompt)
+        self._own_scheduler = scheduler
+        self._controlnets: dict[str, Any] = {}  # Loaded when a preset first asks for one.
+        self._card: dict[str, bytes] = {}
+        self._detach: Callable[[], None] | None = adapter.attach(unet)
 
     @classmethod
     def from_pretrained(
@@ -46,101 +72,215 @@ class SCAdapterPipeline:
         folder: str | Path,
         device: str | torch.device | None = None,
         dtype: torch.dtype | None = None,
-        **models: str | Path,
+        *,
+        torch_dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        **models: Any,
     ) -> Self:
-        """Load an export and the frozen models that it names, on the GPU if there is one.
+        """Load an export, by folder or hub id, and the frozen models that it names.
 
-        `backbone=`, `clip=`, `vae=`, `canny=` and `tile=` name other copies of those models.
+        They go to the GPU if there is one. `backbone=`, `clip=`, `vae=`, `canny=` and `tile=`
+        name other copies of those models.
         """
-        config = read_config(Path(folder))
-        named = config.models.model_dump() | {key: str(value) for key, value in models.items()}
-        config = config.model_copy(update={"models": validate(Models, named)})
+        path = export.locate_export(f"{folder}@{revision}" if revision else folder)
+        settings = read_config(path).with_models(models)
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        with loading(str(folder)):
-            weights = load_file(Path(folder) / WEIGHTS)
-        backbone = Backbone(config.models, device, dtype or choose_dtype("auto", device))
-        return cls(config, weights, backbone, Clip(config.models.clip, device))
+        dtype = dtype or torch_dtype or choose_dtype("auto", device)
+        return cls.from_pipe(load_backbone(settings.models, device, dtype).pipe, path, **models)
 
+    @classmethod
+    def from_pipe(cls, pipe: Any, folder: str | Path, **models: str | Path) -> Self:
+        """Load an export into an SD1.5 or SDXL pipeline, whose models and LoRAs are shared.
+
+        `pipe` itself draws what it drew before, and `unload` leaves it exactly as it was.
+        """
+        path = export.locate_export(folder)
+        settings = read_config(path).with_models(models)
+        if getattr(pipe, "unet", None) is None:
+            raise UserError(f"A {type(pipe).__name__} has no UNet. Use an SD1.5 or SDXL pipeline.")
+        encoder = load_encoder(path, settings)
+        adapter = load_adapter(path, settings, pipe.unet, encoder)
+        parts = {name: getattr(pipe, name, None) for name in _BASE}
+        parts["scheduler"] = make_scheduler(settings.sampling.scheduler, pipe.scheduler.config)
+        loaded = cls(
+            **parts,
+            adapter=adapter.to(pipe._execution_device),
+            image_encoder=encoder.to(pipe._execution_device),
+            force_zeros_for_empty_prompt=pipe.config.get("force_zeros_for_empty_prompt", True),
+        )
+        loaded.settings, loaded._card = settings, export.read_card(path)
+        return loaded
+
+    def unload(self) -> None:
+        """Take the adapter out of the UNet."""
+        if self._detach:
+            self._detach()
+        self._detach = None
+
+    def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
+        """Write an export. It names the frozen models, and does not hold them."""
+        weights = self.adapter.state_dict() | self.image_encoder.trained()
+        if any(tensor.is_meta for tensor in weights.values()):
+            raise UserError("The weights are offloaded. Save before enable_sequential_cpu_offload.")
+        export.write_export(Path(save_directory), self.settings, weights, self._card)
+        if options.pop("push_to_hub", False):
+            self.push_to_hub(options.pop("repo_id", Path(save_directory).name), **options)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        commit_message: str | None = None,
+        private: bool | None = None,
+        token: str | None = None,
+        create_pr: bool = False,
+    ) -> Any:
+        """Upload the export with its own model card, which diffusers' method would replace."""
+        from huggingface_hub import HfApi
+
+        export.check_shareable(self.settings)
+        api = HfApi(token=token)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            return api.upload_folder(
+                repo_id=repo_id,
+                folder_path=folder,
+                commit_message=commit_message,
+                create_pr=create_pr,
+            )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.unet.dtype
+
+    def to(self, *arguments: Any, **options: Any) -> Self:
+        super().to(*arguments, **options)
+        for controlnet in self._controlnets.values():
+            controlnet.to(self.unet.device)
+        return self
+
+    @property
+    def backbone(self) -> Backbone:
+        """Made anew each time, since any component may have been replaced or moved."""
+        parts = {name: getattr(self, name) for name in _BASE}
+        pipe = assemble(parts, self.config.force_zeros_for_empty_prompt)
+        return Backbone(pipe, self.settings.models, self._controlnets)
+
+    def prepare(self, picture: Given, resolution: int | None = None) -> Picture:
+        """Give the result in a picture's place, and it is encoded once for any number of calls."""
+        if isinstance(picture, Picture):
+            if resolution in (None, picture.side):
+                return picture
+            picture = picture.source
+        return Picture(picture, resolution or self.settings.resolution)
+
+    @torch.no_grad()
     def __call__(
         self,
-        content: Picture,
-        style: Picture | Sequence[Picture],
+        content: Given | Sequence[Given] | None = None,
+        style: Given | Sequence[Given] | Sequence[Sequence[Given]] = (),
         *,
         weights: Sequence[float] | None = None,
         omega: float = 1.0,
-        prompt: str = "",
-        preset: str | None = None,
-        seed: int = 0,
         content_strength: float = 1.0,
         style_strength: float = 1.0,
-    ) -> ImagePipelineOutput:
-        """The `content` picture in the `style` of one reference, or of several by `weights`.
+        prompt: str | Sequence[str] = "",
+        negative_prompt: str | Sequence[str] = "",
+        mask: Given | Sequence[Given] | None = None,
+        preset: str | None = None,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        control: str | None = None,
+        control_scale: float | None = None,
+        resolution: int | None = None,
+        width: int | None = None,
+        height: int | None = None,
+        num_images_per_prompt: int = 1,
+        seed: int = 0,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        callback_on_step_end: Callback | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
+        output_type: str = "pil",
+        return_dict: bool = True,
+    ) -> Any:
+        """Each `content` in the `style` of one reference, or of several by their `weights`.
 
-        `omega` goes from the content's own look (0) to the reference's (1). With both strengths
-        at 0 the adapter is off. The result has the content's size.
+        `omega` goes from the content's own look (0) to the reference's (1). A result has its
+        content's size. docs/stylize.md describes every argument.
         """
-        styles = [style] if isinstance(style, Picture) else list(style)
-        controls = Controls(prompt, seed, content_strength, style_strength)
-        references = torch.stack([self.style_of(picture) for picture in styles])
-        pixels, size = self.prepare(content)
-        sampling = self.config.preset(preset)
-        result = self.transfer(pixels, references[None], weights, omega, sampling, controls, True)
-        return ImagePipelineOutput([to_image(result[0]).resize(size, Image.Resampling.LANCZOS)])
-
-    def prepare(self, picture: Picture) -> tuple[Tensor, tuple[int, int]]:
-        """Pixels with about the trained area and the picture's aspect, and its own size."""
-        side = self.config.resolution
-        if isinstance(picture, Image.Image):
-            image = as_srgb(picture)
-            size = image.size
-        elif isinstance(picture, str | Path):
-            image, size = load_image(Path(picture), 4 * side)
-        else:
-            raise UserError(
-                f"A picture is a path or a Pillow image, not a {type(picture).__name__}."
+        if output_type not in ("pil", "np", "pt"):
+            raise UserError(f"output_type is {output_type}. It must be pil, np or pt.")
+        rows, transfer = self._plan(locals())
+        if callback_on_step_end:
+            transfer.options["callback_on_step_end"] = callback_on_step_end
+            inputs = getattr(
+                callback_on_step_end, "tensor_inputs", callback_on_step_end_tensor_inputs
             )
-        check_size(size, "The picture" if isinstance(picture, Image.Image) else picture)
-        scale = side / math.sqrt(size[0] * size[1])
-        width, height = (max(1, round(length * scale / 8)) * 8 for length in size)
-        return to_tensor(image.resize((width, height), Image.Resampling.LANCZOS)), size
+            transfer.options["callback_on_step_end_tensor_inputs"] = sorted({"latents", *inputs})
+        made: dict[int, Any] = {}
+        for numbers in in_batches(range(len(rows)), self.batch_size, lambda n: _kind(rows[n])):
+            results = transfer.sample([rows[number] for number in numbers])
+            made |= {
+                n: transfer.finish(rows[n], one) for n, one in zip(numbers, results, strict=True)
+            }
+        self.maybe_free_model_hooks()
+        if hasattr(self.unet, "_hf_hook"):  # Offloaded.
+            for controlnet in self._controlnets.values():
+                controlnet.to("cpu")
+        images = _as_output([made[number] for number in range(len(rows))], output_type)
+        return ImagePipelineOutput(images) if return_dict else (images,)
 
-    def style_of(self, picture: Picture) -> Tensor:
-        """S(I)."""
-        return self.extractors.style(self.clip.features(self.prepare(picture)[0][None]))[0]
-
-    def transfer(
+    @torch.no_grad()
+    def image_prompt(
         self,
-        pixels: Tensor,
-        references: Tensor,
-        weights: Sequence[float] | None,
-        omega: float,
-        sampling: Sampling,
-        controls: Controls,
-        progress: bool = False,
-    ) -> Tensor:
-        """One prepared content (3, H, W) in each of B blends of styles (B, R, embedding)."""
-        mixed = references.shape[1]
-        weights = [1.0] * mixed if weights is None else weights
-        check_controls(weights, mixed, omega, controls)
-        features = self.clip.features(pixels[None])
-        condition = Condition.of(self.extractors, features, references, omega, weights)
-        return transfer(
-            self.backbone, self.adapter, condition, pixels, sampling, controls, progress
+        content: Given | None = None,
+        style: Given | Sequence[Given] = (),
+        *,
+        weights: Sequence[float] | None = None,
+        omega: float = 1.0,
+        content_strength: float = 1.0,
+        style_strength: float = 1.0,
+        guided: bool = True,
+    ) -> dict[str, Any]:
+        """`cross_attention_kwargs` for any diffusers pipeline that shares this one's UNet.
+
+        `guided` says whether that pipeline will be called with a guidance scale above 1.
+        """
+        rows, transfer = self._plan(_DEFAULTS | locals())
+        return transfer.steer(rows, guided)
+
+    def _plan(self, arguments: dict[str, Any]) -> tuple[list[Row], Transfer]:
+        if not self._detach:
+            raise UserError("The adapter has been unloaded. Load it again with from_pipe.")
+        controls = Controls(**{one.name: arguments[one.name] for one in fields(Controls)})
+        preset: Preset = controls.applied_to(self.settings.preset(controls.preset))
+        side = controls.resolution or self.settings.resolution
+        rows = make_rows(
+            arguments, controls, lambda one: self.prepare(one, controls.resolution), side
+        )
+        return rows, Transfer(
+            self.backbone,
+            self.adapter,
+            self.image_encoder,
+            preset,
+            controls,
+            normalised(arguments["weights"], len(rows[0].styles)),
+            None if self.scheduler is self._own_scheduler else self.scheduler,
+            {"leave": False, "disable": None} | getattr(self, "_progress_bar_config", {}),
         )
 
 
-def _check_fit(
-    weights: dict[str, Tensor], wanted: dict[str, Tensor], projector: Tensor, models: Models
-) -> None:
-    def shape(tensors: dict[str, Tensor], key: str) -> str:
-        return " x ".join(map(str, tensors[key].shape)) if key in tensors else "absent"
+_DEFAULTS = dict(SCAdapterPipeline.__call__.__wrapped__.__kwdefaults__)  # type: ignore[attr-defined]
 
-    wanted = {PROJECTOR: projector} | wanted
-    for key in [*wanted, *weights]:
-        if shape(weights, key) != shape(wanted, key):
-            role = "clip" if key == PROJECTOR else "backbone"
-            raise UserError(
-                f"This adapter was trained for another {role} than {getattr(models, role)}: "
-                f"its {key} is {shape(weights, key)}, and would have to be {shape(wanted, key)}. "
-                f"Use a {role} of the kind that it was trained with."
-            )
+
+def _kind(row: Row) -> object:
+    return row.working_size, bool(row.content), bool(row.mask)
+
+
+def _as_output(images: list[Any], kind: str) -> Any:
+    if kind == "pil":
+        return images
+    if len({image.size for image in images}) > 1:
+        raise UserError(f"Pictures of different sizes cannot be stacked as {kind}. Ask for pil.")
+    pixels = torch.stack([to_tensor(image) for image in images])
+    return pixels if kind == "pt" else np.moveaxis(pixels.numpy(), 1, -1)

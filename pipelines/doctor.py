@@ -58,7 +58,7 @@ def examine(recipe: Recipe, run: Path, cluster: Scheduler | None) -> Iterator[Fi
         checks[f"models.{role}"] = partial(_model, location, locate)
     for name, style in recipe.styles.items():
         if style.lora:
-            checks[f"styles.{name}"] = partial(_model, style.lora, hub.locate_lora)
+            checks[f"styles.{name}"] = partial(_model, style.lora, hub.locate_file)
         if style.examples:
             checks[f"styles.{name}"] = partial(_examples, style.examples)
     checks |= {"GPUs": doctor.gpus, "batch": doctor.batch, "SLURM": doctor.slurm}

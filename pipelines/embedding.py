@@ -7,9 +7,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from scadapter.data.grouping import in_batches
 from scadapter.data.pixels import to_tensor
 from scadapter.models.extractors import Clip
-from scadapter.pipelines.trainers import Item, Predictor, in_batches
+from scadapter.pipelines.trainers import Item, Predictor
 
 
 class Embedder(Predictor):

@@ -2,26 +2,32 @@
 
 import itertools
 import json
+import logging
 import math
-import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image, PngImagePlugin
 from tqdm import tqdm
 
 from scadapter.configs.errors import UserError
+from scadapter.configs.export import WEIGHTS, read_config
 from scadapter.data.files import atomic
-from scadapter.data.images import find_images, is_image_name, load_image
-from scadapter.models.controls import Controls, check_controls, check_size
-from scadapter.models.export import read_config
+from scadapter.data.images import is_image_name, load_image
+from scadapter.data.results import JOINT, SHEET, is_sheet, labelled_images, refuse_twins
+from scadapter.data.seeds import derive_seed
+from scadapter.data.sheets import contact_sheet
+from scadapter.models.controls import Controls, check_mask, check_size, normalised
+from scadapter.models.weight_files import file_digest
 from scadapter.pipelines.running.team import Team
 
+log = logging.getLogger(__name__)
 MAX_RESULTS = 1_000_000
 _WRITABLE = (".png", ".jpg", ".jpeg", ".webp")
+_SHOWN = 12  # Rows and columns of the sheet.
+_KEY = "scadapter"  # Of a PNG's text.
 
 
 class Reference(NamedTuple):
@@ -44,108 +50,184 @@ class Reference(NamedTuple):
 @dataclass(frozen=True)
 class Request:
     adapter: Path
-    content: Path
+    content: Path | None
     styles: Sequence[Reference]
     out: Path
-    omega: float = 1.0
-    preset: str | None = None
     controls: Controls = field(default_factory=Controls)
-    models: dict[str, str] = field(default_factory=dict)
+    prompt: str = ""
+    negative_prompt: str = ""
+    mask: Path | None = None
+    models: dict[str, Any] = field(default_factory=dict)
     precision: str = "auto"
 
+    @property
+    def weights(self) -> list[float]:
+        return [reference.weight for reference in self.styles]
 
-def stylize(request: Request) -> list[Path]:
-    """All that can be checked is checked before the models load."""
-    weights = [reference.weight for reference in request.styles]
-    check_controls(weights, len(weights), request.omega, request.controls)
-    sampling = read_config(request.adapter).preset(request.preset)
-    contents = _images(request.content, request.out)
-    choices = [_images(reference.path, request.out) for reference in request.styles]
-    targets = _name_results(request, contents, choices)
-    for path in {*contents, *itertools.chain(*choices)}:
-        check_size(load_image(path, 8).full_size, path)
 
-    import torch  # Only now, so that a mistake is reported at once.
+class Pair(NamedTuple):
+    content: Path | None
+    blend: tuple[Path, ...]
+    mask: Path | None
 
-    from scadapter.data.pixels import to_image
+
+def stylize(request: Request) -> tuple[list[Path], int]:
+    """The files that were written, and how many were finished before.
+
+    All that can be checked is checked before the models load.
+    """
+    normalised(request.weights, len(request.styles))
+    settings = _settings(request)
+    targets = _plan(request)
+    waiting = {
+        pair: target
+        for pair, target in targets.items()
+        if not _holds(target, _note(settings, pair))
+    }
+    _check_images(list(waiting))
+    if waiting:
+        _generate(request, settings, waiting)
+    if len(targets) > 1 and (waiting or not (request.out / SHEET).exists()):
+        _write_sheet(request.out / SHEET, targets)
+    return list(waiting.values()), len(targets) - len(waiting)
+
+
+def _generate(request: Request, settings: dict[str, Any], targets: Mapping[Pair, Path]) -> None:
     from scadapter.models.pipeline import SCAdapterPipeline
     from scadapter.models.precision import choose_dtype
 
     device = Team().device
     dtype = choose_dtype(request.precision, device)
     pipe = SCAdapterPipeline.from_pretrained(request.adapter, device, dtype, **request.models)
-    styles = {path: pipe.style_of(path) for path in set(itertools.chain(*choices))}
-    settings = {"omega": request.omega, "weights": weights, **request.controls._asdict()}
-    note = PngImagePlugin.PngInfo()
-    note.add_text("scadapter", json.dumps(settings | sampling.model_dump()))
-    alone = len(targets) == 1
-    with tqdm(total=len(targets), unit=" images", disable=alone) as progress:
-        for content in contents:
-            pixels, size = pipe.prepare(content)
+    pipe.set_progress_bar_config(disable=None if len(targets) == 1 else True)
+    side = request.controls.resolution
+    styles = {path: pipe.prepare(path, side) for pair in targets for path in pair.blend}
+    options: dict[str, Any] = asdict(request.controls) | {"weights": request.weights}
+    options |= {"prompt": request.prompt, "negative_prompt": request.negative_prompt}
+    with tqdm(total=len(targets), unit=" images", disable=len(targets) == 1) as progress:
+        for path, pairs in itertools.groupby(targets, lambda pair: pair.content):
+            content = path and pipe.prepare(path, side)
             # One at a time: batched arithmetic rounds otherwise, and a seed must give one picture.
-            for blend in itertools.product(*choices):
-                references = torch.stack([styles[path] for path in blend])[None]
-                (result,) = pipe.transfer(
-                    pixels, references, weights, request.omega, sampling, request.controls, alone
-                )
-                image = to_image(result).resize(size, Image.Resampling.LANCZOS)
-                with atomic(targets[content, blend]) as partial:
-                    image.save(partial, pnginfo=note, quality=95)
+            for pair in pairs:
+                blend = [styles[style] for style in pair.blend]
+                (image,) = pipe(content, blend, mask=pair.mask, **options).images
+                for style in blend:
+                    style.forget_pixels()
+                text = PngImagePlugin.PngInfo()
+                text.add_text(_KEY, _note(settings, pair))
+                with atomic(targets[pair]) as partial:
+                    image.save(partial, pnginfo=text, quality=95)
                 progress.update()
-    return list(targets.values())
 
 
-def _images(path: Path, out: Path) -> list[Path]:
-    """Earlier results, in an output folder inside this one, are not inputs."""
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise UserError(f"There is no file or folder {path}.")
-    images = find_images(path)
-    if out.resolve().is_relative_to(path.resolve()):
-        images = [image for image in images if "_stylized_" not in image.name]
-    if not images:
-        raise UserError(f"{path} holds no images.")
-    return images
+def _settings(request: Request) -> dict[str, Any]:
+    """All that decides a picture, but for its images. No path is in it: pictures get shared."""
+    config = read_config(request.adapter).with_models(request.models)
+    preset = request.controls.applied_to(config.preset(request.controls.preset))
+    controls = {key: value for key, value in asdict(request.controls).items() if value is not None}
+    return (
+        controls
+        | preset.model_dump()
+        | {"weights": request.weights, "prompt": request.prompt}
+        | {"negative_prompt": request.negative_prompt, "precision": request.precision}
+        | {"adapter": file_digest(request.adapter / WEIGHTS)[:16]}
+        | {"models": f"{derive_seed(config.models, config.resolution):x}"}
+    )
 
 
-def _labels(root: Path, images: list[Path]) -> dict[Path, str]:
-    """Each image's stem. Those that share one get their folders and suffix too."""
-    stems = Counter(image.stem for image in images)
-    return {
-        image: re.sub(r"[/.]", "_", str(image.relative_to(root)))
-        if stems[image.stem] > 1
-        else image.stem
-        for image in images
-    }
+def _note(settings: dict[str, Any], pair: Pair) -> str:
+    paths = filter(None, (pair.content, *pair.blend, pair.mask))
+    return json.dumps(settings | {"images": [_digest(path) for path in paths]})
 
 
-def _name_results(
-    request: Request, contents: list[Path], choices: list[list[Path]]
-) -> dict[tuple[Path, tuple[Path, ...]], Path]:
-    out, pairs = request.out, itertools.product(contents, itertools.product(*choices))
+def _digest(path: Path) -> str:
+    try:
+        return file_digest(path)[:16]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {str(error.strerror).lower()}.") from None
+
+
+def _holds(target: Path, note: str) -> bool:
+    """Whether `target` was made from the same images and settings."""
+    try:
+        with Image.open(target, formats=["PNG"]) as image:
+            image.verify()
+            return image.info.get(_KEY) == note
+    except (OSError, SyntaxError):  # Pillow reports a wrong checksum as the latter.
+        return False
+
+
+def _check_images(pairs: Sequence[Pair]) -> None:
+    sizes = {}
+    for path in {path for pair in pairs for path in (pair.content, *pair.blend, pair.mask) if path}:
+        sizes[path] = load_image(path, 8).full_size
+        check_size(sizes[path], path)
+    for content, _, mask in pairs:
+        if content and mask:
+            check_mask(sizes[mask], sizes[content], mask)
+
+
+def _plan(request: Request) -> dict[Pair, Path]:
+    out = request.out
+    contents: Mapping[Any, str] = {None: "prompt"}
+    if request.content:
+        contents = labelled_images(request.content, out)
+    choices = [labelled_images(reference.path, out) for reference in request.styles]
     if len(contents) * math.prod(map(len, choices)) > MAX_RESULTS:
         raise UserError(f"That would be over {MAX_RESULTS:,} pictures. Give fewer at a time.")
+    masks, targets = _masks(request, contents), {}
+    for content, blend in itertools.product(contents, itertools.product(*choices)):
+        styles = "+".join(labels[path] for labels, path in zip(choices, blend, strict=True))
+        targets[Pair(content, blend, masks.get(content))] = (
+            out / f"{contents[content]}{JOINT}{styles}.png"
+        )
     if out.is_dir() or not is_image_name(out.name):
         if out.is_file():
             raise UserError(f"{out} is a file. Give a folder, or a name that ends in .png.")
-        roots = [request.content, *(reference.path for reference in request.styles)]
-        own, *others = map(_labels, roots, [contents, *choices])
-        targets = {}
-        for content, blend in pairs:
-            styles = "+".join(labels[path] for labels, path in zip(others, blend, strict=True))
-            targets[content, blend] = out / f"{own[content]}_stylized_{styles}.png"
     elif out.suffix.lower() not in _WRITABLE:
         raise UserError(f"Cannot write {out.suffix} files. Use one of {' '.join(_WRITABLE)}.")
+    elif len(targets) > 1:
+        raise UserError(f"There will be {len(targets)} pictures, so --out must be a folder.")
     else:
-        targets = dict.fromkeys(pairs, out)
-        if len(targets) > 1:
-            raise UserError(f"There will be {len(targets)} pictures, so --out must be a folder.")
-    name, times = Counter(targets.values()).most_common(1)[0]
-    if times > 1:
-        raise UserError(f"Inputs that share a name would all be written to {name}. Rename one.")
-    inputs = {path.resolve() for path in itertools.chain(contents, *choices)}
+        targets = dict.fromkeys(targets, out)
+    refuse_twins(targets.values())
+    inputs = {
+        path.resolve() for path in itertools.chain(contents, *choices, masks.values()) if path
+    }
     for target in targets.values():
         if target.resolve() in inputs:
             raise UserError(f"{target} is an input, and would be overwritten. Change --out.")
     return targets
+
+
+def _masks(request: Request, contents: Mapping[Any, str]) -> dict[Any, Path]:
+    """One file serves every content. In a folder, each has the mask of its own name."""
+    if not request.mask:
+        return {}
+    if not request.content:
+        raise UserError("--mask needs --content.")
+    if request.mask.is_file():
+        return dict.fromkeys(contents, request.mask)
+    named = {label: path for path, label in labelled_images(request.mask, request.out).items()}
+    for content, label in contents.items():
+        if label not in named:
+            raise UserError(f"{request.mask} has no mask for {content}. Add one named {label}.png.")
+    return {content: named[label] for content, label in contents.items()}
+
+
+def _write_sheet(path: Path, targets: Mapping[Pair, Path]) -> None:
+    """The first contents down the left, and the first styles along the top."""
+    if path.exists() and not is_sheet(path):
+        log.warning("%s is not ours, so no sheet was written.", path)
+        return
+
+    def small(file: Path | None) -> Image.Image | None:
+        return load_image(file, 192).image if file else None
+
+    blends = list(dict.fromkeys(pair.blend for pair in targets))[:_SHOWN]
+    contents = list(dict.fromkeys((pair.content, pair.mask) for pair in targets))[:_SHOWN]
+    rows = [[None, *map(small, references)] for references in zip(*blends, strict=True)]
+    for content, mask in contents:
+        rows.append([small(content), *(small(targets[Pair(content, b, mask)]) for b in blends)])
+    with atomic(path) as partial:
+        contact_sheet(rows, side=192).save(partial, quality=90, comment=_KEY)

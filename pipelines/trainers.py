@@ -97,13 +97,3 @@ class Predictor(lightning.LightningModule):
             loader = Loader(self.context, items, load)
             Trainer(self.context.team.device).predict(self, loader, return_predictions=False)
         return self._results
-
-
-def in_batches(
-    items: Sequence[Item], size: int, kind: Callable[[Item], object] = lambda _: None
-) -> list[list[Item]]:
-    """Batches of at most `size`, each of one `kind`."""
-    groups: dict[object, list[Item]] = {}
-    for item in items:
-        groups.setdefault(kind(item), []).append(item)
-    return [group[i : i + size] for group in groups.values() for i in range(0, len(group), size)]

@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str, recipe: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if recipe:
-            names = "demo, sd15, sdxl, smoke, smoke-xl, or a YAML file"
+            names = "demo, mini, sd15, sdxl or another built-in name; a YAML file; a run's folder"
             sub.add_argument("recipe", metavar="RECIPE", help=names)
             sub.add_argument("overrides", nargs="*", metavar="key=value", help="as adapter.steps=9")
         return sub
@@ -34,11 +34,12 @@ def _parser() -> argparse.ArgumentParser:
     submit = command("submit", "Queue a recipe's unfinished stages as SLURM jobs.", True)
     doctor = command("doctor", "Find what would fail later; estimate disk and compute.", True)
     command("prefetch", "Download the models that a recipe needs.", True)
-    for sub in (run, submit, doctor):
+    ablate = command("ablate", "Train and score a recipe's variants and baselines, by seeds.", True)
+    for sub in (run, submit, doctor, ablate):
         sub.add_argument("--out", type=Path, metavar="DIR", help="default: runs/<recipe>")
     for sub in (submit, doctor):
         sub.add_argument("--cluster", metavar="NAME_OR_FILE", help="default: single-node")
-    for sub in (run, submit):
+    for sub in (run, submit, ablate):
         sub.add_argument("--dry-run", action="store_true", help="show what would be done")
         sub.add_argument(
             "--discard-stale", action="store_true", help="redo stages whose settings have changed"
@@ -47,16 +48,53 @@ def _parser() -> argparse.ArgumentParser:
     selection.add_argument("--only", metavar="STAGE", help="run this stage alone")
     selection.add_argument("--until", metavar="STAGE", help="stop after this stage")
     run.add_argument("--part", type=_part, metavar="I/N", help="with --only: do one share of it")
+    _add_ablate(ablate)
+    _add_evaluate(command("evaluate", "Score any method's folder of stylized images."))
     status = command("status", "Show each stage's state, progress, jobs and last error.")
     status.add_argument("folder", type=Path, metavar="DIR")
     _add_stylize(command("stylize", "Transfer styles onto images with an exported adapter."))
+    _add_ui(command("ui", "Serve a page for trying an adapter, to this machine alone."))
     return parser
 
 
-def _add_stylize(parser: argparse.ArgumentParser) -> None:
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip().lower() for name in text.split(",") if name.strip()))
+
+
+def _add_ablate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--adapter", type=Path, required=True, metavar="DIR", help="such as runs/demo/export")
-    add("--content", type=Path, required=True, metavar="FILE_OR_DIR")
+    add("--variants", type=_names, default=[], metavar="A,B", help="default: all")
+    add("--seeds", type=int, default=3, metavar="N", help="default: 3")
+    add("--plan", metavar="FILE", help="variants of your own")
+    add("--cluster", metavar="NAME_OR_FILE", help="queue the runs as SLURM jobs")
+    add("--table-only", action="store_true", help="tabulate the runs that are finished")
+
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for name in ("content", "style"):
+        add(f"--{name}", type=Path, required=True, metavar="DIR")
+    add(
+        "--stylized", type=Path, required=True, metavar="DIR", help="<content>_stylized_<style>.png"
+    )
+    add("--out", type=Path, required=True, metavar="FILE.json")
+    names = "artfid, fid, lpips, aesthetic, cs, ss, ssim, gm, pd, leak"
+    add("--metrics", type=_names, metavar="A,B", help=f"default: {names}")
+    add("--adapter", metavar="DIR", help="the export whose extractors give cs and ss")
+    add("--size", type=int, default=512, metavar="PX", help="default: 512, as in the papers")
+
+
+def _add_adapter(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--adapter", required=True, metavar="DIR", help="such as runs/demo/export, or a hub id")
+    add("--backbone", metavar="MODEL", help="in place of the one that the adapter names")
+    add("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
+
+
+def _add_stylize(parser: argparse.ArgumentParser) -> None:
+    _add_adapter(parser)
+    add = parser.add_argument
+    add("--content", type=Path, metavar="FILE_OR_DIR", help="without it, the prompt alone")
     add(
         "--style",
         action="append",
@@ -66,11 +104,25 @@ def _add_stylize(parser: argparse.ArgumentParser) -> None:
     )
     add("--out", type=Path, required=True, metavar="FILE_OR_DIR")
     add("--omega", type=float, default=1.0, metavar="W", help="0: own look; 1 (default): the style")
+    for name in ("content", "style"):
+        add(f"--{name}-strength", type=float, default=1.0, metavar="W")
+    add("--mask", type=Path, metavar="FILE_OR_DIR", help="white is restyled, black is kept")
     add("--prompt", default="", metavar="TEXT")
-    add("--preset", metavar="NAME", help="sampling settings that the adapter names")
+    add("--negative-prompt", default="", metavar="TEXT")
     add("--seed", type=int, default=0, metavar="N")
-    add("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
-    add("--backbone", metavar="MODEL", help="in place of the one that the adapter names")
+    add("--preset", metavar="NAME", help="default, photo, or another that the adapter names")
+    add = parser.add_argument_group("in place of the preset's or the adapter's").add_argument
+    add("--steps", type=int, dest="num_inference_steps", metavar="N")
+    add("--guidance", type=float, dest="guidance_scale", metavar="W")
+    add("--control", choices=("canny", "tile", "none"))
+    add("--control-scale", type=float, metavar="W")
+    add("--resolution", type=int, metavar="PX", help="work at about the area of this square")
+
+
+def _add_ui(parser: argparse.ArgumentParser) -> None:
+    _add_adapter(parser)
+    parser.add_argument("--port", type=int, default=7860, metavar="N", help="on 127.0.0.1")
+    parser.add_argument("--examples", type=Path, metavar="DIR", help="content, style, content, ...")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,8 +6,10 @@ import shlex
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tqdm.contrib import DummyTqdmFile
 
@@ -16,45 +18,91 @@ from scadapter.pipelines.running.team import Team
 
 if TYPE_CHECKING:
     from scadapter.configs.schema import Recipe
+    from scadapter.pipelines.running.runner import Job
 
 log = logging.getLogger("scadapter")
 
 
 def dispatch(arguments: Namespace) -> int:
     _set_up_logging()
-    commands = (run, submit, status, doctor, prefetch, stylize)
+    commands = (run, submit, status, doctor, prefetch, stylize, evaluate, ablate, ui)
     return {command.__name__: command for command in commands}[arguments.command](arguments)
 
 
 def run(arguments: Namespace) -> int:
     with stopping.listening():  # From the start: a signal may come while torch is being imported.
         from scadapter.pipelines.running.graph import select_stages
-        from scadapter.pipelines.running.runner import Job, RanksFailedError, execute
-        from scadapter.pipelines.standins import provide
+        from scadapter.pipelines.running.runner import Job
         from scadapter.pipelines.status import describe_plan
-        from scadapter.slurm.queue import requeue_this_job
 
         recipe, out = _recipe(arguments), _out(arguments)
         stages = select_stages(arguments.only, arguments.until)
         if arguments.dry_run:
             print(describe_plan(recipe, out, stages, arguments.discard_stale))
             return 0
-        provide(recipe.flat().values())
-        team = Team.from_environment()
-        try:
-            execute(Job(recipe, out, stages, arguments.part, arguments.discard_stale), team)
-        except RanksFailedError:
-            return 1
-        except stopping.StoppedError:
-            log.info("Stopped. The same command goes on from here.")
-            if team.leads and not stopping.by_keyboard():
-                requeue_this_job()
-            team.barrier()  # The first rank to exit makes srun end the others, scontrol included.
-            team.disconnect()
-            return stopping.EXIT_CODE
-        team.disconnect()
-    if stages[-1].name == "evaluate" and not arguments.part:
+        code = _execute([Job(recipe, out, stages, arguments.part, arguments.discard_stale)])
+    if not code and stages[-1].name == "evaluate" and not arguments.part:
         log.info("The adapter is in %s, and the report is %s.", out / "export", out / "report.html")
+    return code
+
+
+def ablate(arguments: Namespace) -> int:
+    from scadapter.configs.cluster import load_cluster
+    from scadapter.pipelines.evaluation.ablation import plan_ablation
+    from scadapter.pipelines.standins import provide
+    from scadapter.slurm.ablation import submit_ablation
+
+    recipe, choices = _recipe(arguments), (arguments.variants, arguments.seeds)
+    ablation = plan_ablation(recipe, _out(arguments), arguments.plan, *choices)
+    if arguments.dry_run:
+        print(ablation.describe())
+        return 0
+    if arguments.cluster:
+        provide(recipe.flat().values())
+        cluster = load_cluster(arguments.cluster)
+        submit_ablation(ablation, cluster, arguments.discard_stale)
+        return 0
+    if not arguments.table_only:
+        with stopping.listening():
+            if code := _execute(ablation.jobs(arguments.discard_stale)):
+                return code
+    if Team.from_environment().leads:
+        from scadapter.pipelines.evaluation.ablation_table import write_table
+
+        print(write_table(ablation.finished()))
+        log.info("The table and its pictures are in %s.", ablation.folder / "report.html")
+    return 0
+
+
+def _execute(jobs: "Iterable[Job]") -> int:
+    from scadapter.pipelines.running.runner import RanksFailedError, execute
+    from scadapter.pipelines.standins import provide
+    from scadapter.slurm.queue import requeue_this_job
+
+    team = Team.from_environment()
+    try:
+        for job in jobs:
+            provide(job.recipe.flat().values())
+            execute(job, team)
+    except RanksFailedError:
+        return 1
+    except stopping.StoppedError:
+        log.info("Stopped. The same command goes on from here.")
+        if team.leads and not stopping.by_keyboard():
+            requeue_this_job()
+        team.barrier()  # The first rank to exit makes srun end the others, scontrol included.
+        team.disconnect()
+        return stopping.EXIT_CODE
+    team.disconnect()
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    from scadapter.pipelines.evaluation.folders import describe_scores, score_folder
+
+    folders = arguments.content, arguments.style, arguments.stylized
+    options = arguments.metrics, arguments.size, arguments.adapter
+    print(describe_scores(score_folder(*folders, arguments.out, *options)))
     return 0
 
 
@@ -101,38 +149,75 @@ def doctor(arguments: Namespace) -> int:
 
 
 def prefetch(arguments: Namespace) -> int:
+    from scadapter.configs.locations import STANDIN
     from scadapter.pipelines.running.graph import STAGES
-    from scadapter.pipelines.running.inputs import fetch_models
+    from scadapter.pipelines.running.inputs import fetch_metric_weights, fetch_models
     from scadapter.pipelines.standins import provide
 
     recipe = _recipe(arguments)
     provide(recipe.flat().values())
-    for location, path in fetch_models(recipe, STAGES).items():
+    paths = fetch_models(recipe, STAGES)
+    # Tables are made after training, and by then perhaps on nodes without a network.
+    if not recipe.evaluate.protocols and not recipe.models.backbone.startswith(STANDIN):
+        paths |= fetch_metric_weights(recipe)
+    for location, path in paths.items():
         print(f"{location}: {path}")
     return 0
 
 
 def stylize(arguments: Namespace) -> int:
     from scadapter.models.controls import Controls
-    from scadapter.models.export import read_config
     from scadapter.pipelines import stylize as files
-    from scadapter.pipelines.standins import provide
 
-    provide([*read_config(arguments.adapter).models.model_dump().values(), arguments.backbone])
+    adapter, models = _adapter(arguments)
     request = files.Request(
-        arguments.adapter,
+        adapter,
         arguments.content,
         [files.Reference.parse(style) for style in arguments.style],
         arguments.out,
-        arguments.omega,
-        arguments.preset,
-        Controls(arguments.prompt, arguments.seed),
-        {"backbone": arguments.backbone} if arguments.backbone else {},
+        Controls(**{one.name: getattr(arguments, one.name) for one in fields(Controls)}),
+        arguments.prompt,
+        arguments.negative_prompt,
+        arguments.mask,
+        models,
         arguments.precision,
     )
-    written = files.stylize(request)
-    log.info("Wrote %s.", written[0] if len(written) == 1 else f"{len(written)} pictures")
+    written, earlier = files.stylize(request)
+    skipped = f" {earlier} had been made earlier, from the same images and settings." * bool(
+        earlier
+    )
+    log.info(
+        "Wrote %s.%s", written[0] if len(written) == 1 else f"{len(written)} pictures", skipped
+    )
     return 0
+
+
+def ui(arguments: Namespace) -> int:
+    adapter, models = _adapter(arguments)
+
+    from scadapter.models.pipeline import SCAdapterPipeline
+    from scadapter.models.precision import choose_dtype
+    from scadapter.pipelines import web
+
+    web.import_gradio()
+    web.check_port(arguments.port)
+    examples, device = web.example_pairs(arguments.examples), Team().device
+    dtype = choose_dtype(arguments.precision, device)
+    pipe = SCAdapterPipeline.from_pretrained(adapter, device, dtype, **models)
+    pipe.set_progress_bar_config(disable=True)
+    web.serve(pipe, arguments.port, examples)
+    return 0
+
+
+def _adapter(arguments: Namespace) -> tuple[Path, dict[str, Any]]:
+    """The export's folder, and the models that are to replace its own."""
+    from scadapter.configs.export import read_config
+    from scadapter.models.export import locate_export
+    from scadapter.pipelines.standins import provide
+
+    folder = locate_export(arguments.adapter)
+    provide([*read_config(folder).models.model_dump().values(), arguments.backbone])
+    return folder, {"backbone": arguments.backbone} if arguments.backbone else {}
 
 
 def _recipe(arguments: Namespace) -> "Recipe":

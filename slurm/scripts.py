@@ -18,6 +18,8 @@ from scadapter.pipelines.running.graph import Stage
 from scadapter.slurm.queue import PARTS
 
 RECIPE = "slurm/recipe.yaml"  # What the jobs read, whatever becomes of the user's own file.
+TABLE = "table"  # The job that ends an ablation.
+_COMMAND = (sys.executable, "-P", "-m", "scadapter")
 
 
 class Script(NamedTuple):
@@ -49,25 +51,31 @@ def stage_scripts(
     if stage.kind == "split" and (resources.array > 1 or picks_apart):
         jobs = {stage.name + PARTS: resources} | jobs
     layout = adapter_layout(recipe, cluster) if stage.kind == "together" else (1, 1)
-    command = [sys.executable, "-P", "-m", "scadapter", "run", str(run / RECIPE), "--out", str(run)]
+    command = [*_COMMAND, "run", str(run / RECIPE), "--out", str(run)]
     command += ["--only", stage.name, *flags]
     return [
-        Script(name, job_prefix(run) + name, _render(run, name, stage, asked, layout, command))
+        Script(name, job_prefix(run) + name, _render(run, name, stage.kind, asked, layout, command))
         for name, asked in jobs.items()
     ]
+
+
+def table_script(run: Path, cluster: Cluster, options: Sequence[str]) -> Script:
+    command = [*_COMMAND, "ablate", str(run / RECIPE), "--out", str(run), "--table-only", *options]
+    text = _render(run, TABLE, "single", cluster.resources("export"), (1, 1), command)
+    return Script(TABLE, job_prefix(run) + TABLE, text)
 
 
 def _render(
     run: Path,
     name: str,
-    stage: Stage,
+    kind: str,
     resources: Resources,
     layout: tuple[int, int],
     command: list[str],
 ) -> str:
     (nodes, tasks), is_array = layout, name.endswith(PARTS)
     # A split stage's one task starts a process for each GPU. Other tasks are one process each.
-    devices = max(1, resources.gpus) if stage.kind == "split" else tasks
+    devices = max(1, resources.gpus) if kind == "split" else tasks
     options = {
         "job-name": job_prefix(run) + name,
         "output": f"{_literal(run)}/slurm/logs/{name}-{'%A_%a' if is_array else '%j'}.log",

@@ -19,13 +19,13 @@ from scadapter.pipelines.running.folder import (
     differs_from_saved,
     save_recipe,
 )
-from scadapter.pipelines.running.graph import STAGES
+from scadapter.pipelines.running.graph import STAGES, Stage
 from scadapter.pipelines.running.inputs import fetch_models
 from scadapter.pipelines.running.locks import lock
 from scadapter.pipelines.running.records import Standing, refuse_stale, survey
 from scadapter.pipelines.training.layout import split_batch
 from scadapter.slurm.queue import PARTS, call, queued_jobs, record_job
-from scadapter.slurm.scripts import RECIPE, Script, adapter_layout, job_prefix, stage_scripts
+from scadapter.slurm.scripts import RECIPE, TABLE, Script, adapter_layout, job_prefix, stage_scripts
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class Submission:
     run: Path
     cluster: Cluster
     discard_stale: bool = False
+    stages: tuple[Stage, ...] = STAGES
 
     @property
     def processes(self) -> int:
@@ -57,9 +58,10 @@ class Submission:
             blocks.append(f"{_here_document(self._path(script), script.text)}\n{submit}")
         return "\n\n".join(blocks)
 
-    def submit(self) -> None:
+    def submit(self, after: Sequence[str] = ()) -> dict[str, str]:
+        """The first job waits for those in `after`. Returns the id of each job by its name."""
         # Whatever can fail now, and not in a job hours later, does so before anything is queued.
-        unfinished = [s.stage for s in self._survey() if s.state != "finished"]
+        unfinished = self._unfinished(self._survey())
         queued_jobs()
         fetch_models(self.recipe, unfinished)
         with lock(self.run, "submit", wait=True):
@@ -70,12 +72,13 @@ class Submission:
             else:
                 with lock(self.run, "run"):
                     standings = self._survey()
-                    adopt(self.recipe, self.run, standings, self.discard_stale)
+                    adopt(self.recipe, self.run, standings, self.discard_stale, self.stages)
                     save_recipe(self.recipe, self.run)
                     write_bytes(self.run / RECIPE, dump_recipe(self.recipe).encode())
-            self._queue(self._scripts(standings), queued)
+            jobs = self._queue(self._scripts(standings), queued, after)
         if not unfinished:
             log.info("Every stage is finished.")
+        return jobs
 
     def check(self) -> None:
         """Ask SLURM whether it would take each job."""
@@ -85,9 +88,10 @@ class Submission:
             except UserError as error:
                 raise UserError(f"SLURM refuses the job {script.name}. {error}") from None
 
-    def _queue(self, scripts: list[Script], queued: dict[str, str]) -> None:
-        (self.run / "slurm" / "logs").mkdir(parents=True, exist_ok=True)
-        earlier, rewire = None, False
+    def _queue(
+        self, scripts: list[Script], queued: dict[str, str], after: Sequence[str]
+    ) -> dict[str, str]:
+        jobs, rewire = {}, False
         for script in scripts:
             job = queued.get(script.job_name)
             if job and rewire:  # Its own parent is gone, so SLURM is about to cancel it.
@@ -98,14 +102,16 @@ class Submission:
             elif script.name.endswith(PARTS) and self._only_finishing_is_left(script, queued):
                 continue
             else:
-                job, rewire = self._sbatch(script, earlier), True
+                job, rewire = self.sbatch(script, after), True
                 log.info("%s: queued as job %s.", script.name, job)
             record_job(self.run, script.name, job)
-            earlier = job
+            jobs[script.name], after = job, [job]
+        return jobs
 
-    def _sbatch(self, script: Script, after: str | None) -> str:
+    def sbatch(self, script: Script, after: Sequence[str]) -> str:
+        (self.run / "slurm" / "logs").mkdir(parents=True, exist_ok=True)
         write_bytes(self._path(script), os.fsencode(script.text))
-        dependency = [f"--dependency=afterok:{after}"] if after else []
+        dependency = [f"--dependency=afterok:{':'.join(after)}"] if after else []
         try:
             return call("sbatch", "--parsable", *dependency, str(self._path(script))).split(";")[0]
         except UserError as error:
@@ -138,17 +144,19 @@ class Submission:
     def _scripts(self, standings: list[Standing], flags: Sequence[str] = ()) -> list[Script]:
         return [
             script
-            for standing in standings
-            if standing.state != "finished"
-            for script in stage_scripts(self.recipe, self.run, self.cluster, standing.stage, flags)
+            for stage in self._unfinished(standings)
+            for script in stage_scripts(self.recipe, self.run, self.cluster, stage, flags)
         ]
+
+    def _unfinished(self, standings: list[Standing]) -> list[Stage]:
+        return [s.stage for s in standings if s.state != "finished" and s.stage in self.stages]
 
     def _queued(self) -> dict[str, str]:
         """By job name, the id of this run's job that is waiting or running."""
         return {
             name: job
             for name, jobs in queued_jobs().items()
-            if name.startswith(job_prefix(self.run))
+            if name.startswith(job_prefix(self.run)) and not name.endswith(TABLE)
             for job in jobs
         }
 

@@ -12,7 +12,7 @@ settings.load_profile("quick")
 def pytest_configure(config):
     """Set before any library reads them, and inherited by every process that a test starts."""
     os.environ["DIFFUSERS_VERBOSITY"] = "error"
-    if config.option.markexpr == "full_size":
+    if config.option.markexpr in ("full_size", "trained"):
         return
     home = tempfile.mkdtemp(prefix="scadapter-tests-")
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
@@ -66,3 +66,20 @@ def server():
 
     with Server() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def metric_files(tmp_path_factory):
+    from tests.support import metric_weights
+
+    return metric_weights.write(tmp_path_factory.mktemp("metrics"))
+
+
+@pytest.fixture
+def random_metrics(metric_files, monkeypatch):
+    """The catalogue names random weights for FID, LPIPS, GM and PD. The others cannot be had."""
+    from scadapter.models.metrics.catalogue import WEIGHTS
+    from scadapter.models.weight_files import WeightFile
+
+    for name, path in metric_files.items():
+        monkeypatch.setitem(WEIGHTS, name, WeightFile(str(path)))

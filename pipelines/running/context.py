@@ -47,11 +47,13 @@ class Context:
         return Shards(self.run / (stage or self.stage), self.recipe.storage)
 
     def load_backbone(self) -> "Backbone":
-        from scadapter.models.backbone import Backbone
+        from scadapter.models.backbone import load_backbone
         from scadapter.models.precision import choose_dtype
 
         device, settings = self.team.device, self.recipe.trainer
-        backbone = Backbone(self.recipe.models, device, choose_dtype(settings.precision, device))
+        backbone = load_backbone(
+            self.recipe.models, device, choose_dtype(settings.precision, device)
+        )
         if settings.gradient_checkpointing:
             backbone.unet.enable_gradient_checkpointing()
         return backbone

@@ -11,6 +11,7 @@ from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import read_json, remove, write_bytes, write_json
 from scadapter.data.images import find_images
+from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.graph import STAGES, Stage, find_stage
 from scadapter.pipelines.running.records import SETTINGS, Standing, refuse_stale
 
@@ -42,6 +43,8 @@ def check_inputs(recipe: Recipe, standings: list[Standing]) -> None:
     for name, style in recipe.styles.items() if states["loras"] != "finished" else ():
         if style.examples and not find_images(local_path(style.examples) or Path(style.examples)):
             raise UserError(f"styles.{name}.examples: {style.examples} is not a folder of images.")
+    if states["evaluate"] != "finished":
+        check_protocols(recipe.evaluate)
 
 
 def is_set_aside(standing: Standing, stages: Sequence[Stage]) -> bool:
@@ -61,11 +64,12 @@ def adopt(
     if not discard_stale:
         refuse_stale(standings)
     check_inputs(recipe, standings)
-    if not (run / IDENTITY).exists():
-        write_json(run / IDENTITY, {"version": 1, "group": f"{run.name}-{uuid.uuid4().hex[:6]}"})
+    mark_as_run(run)
     for remains in run.glob(".discarded-*"):
         remove(remains)
     for standing in reversed(standings):  # Last first: a kill never leaves results without inputs.
+        if standing.folder.is_symlink() and standing.state == "new":
+            continue  # Borrowed from a run that has yet to make it.
         if is_set_aside(standing, stages):
             _set_aside(standing)
         elif standing.state in ("stale", "new") and standing.folder.exists():
@@ -75,6 +79,11 @@ def adopt(
         standing.state = "new"
     if not (run / CONFIG).exists() or differs_from_saved(recipe, run):
         save_recipe(recipe, run)
+
+
+def mark_as_run(run: Path) -> None:
+    if not (run / IDENTITY).exists():
+        write_json(run / IDENTITY, {"version": 1, "group": f"{run.name}-{uuid.uuid4().hex[:6]}"})
 
 
 def save_recipe(recipe: Recipe, run: Path) -> None:

@@ -7,14 +7,23 @@ from typing import Any, Literal
 
 from scadapter.configs.documents import did_you_mean
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Recipe
+from scadapter.configs.schema import Evaluate, Preset, Recipe, Sampling
 
 _FILTER = ("triplets.keep", "styles.*.min_structure")
 _RENDERING = ("styles.*.denoise", "styles.*.lora_scale")
+_PRESET_KEYS = Preset.model_fields.keys() - Sampling.model_fields.keys()
 # These decide how the work is done or watched, and not what comes of it.
 _OPERATIONAL = (
     *("curate.download", "curate.max_failure_rate", "triplets.keep.min_rate", "adapter.features"),
     *("adapter.*_every", "adapter.keep_checkpoints", "adapter.sample_images"),
+)
+# Version 1 of a stage's record has no place for these, and their defaults are what it means. They
+# are recorded only when they are set, so that every stored run still fits its recipe.
+_RECORDED_IF_SET = (
+    *("method", "extractor.content", "extractor.looks"),
+    *("adapter.init", "adapter.seed", "adapter.network.style_attention"),
+    *(f"{preset}.{key}" for preset in ("sampling", "presets.*") for key in _PRESET_KEYS),
+    *(f"evaluate.{key}" for key in Evaluate.model_fields.keys() - {"contents"}),
 )
 
 
@@ -30,15 +39,19 @@ class Stage:
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         keys = [key for stage in STAGES[: STAGES.index(self) + 1] for key in stage.keys]
+        changed = recipe.flat(defaults=False)
         return {
             key: value
             for key, value in recipe.flat().items()
-            if matches(key, keys) and not matches(key, (*_OPERATIONAL, *self.unaffected_by))
+            if matches(key, keys)
+            and not matches(key, (*_OPERATIONAL, *self.unaffected_by))
+            and (key in changed or not matches(key, _RECORDED_IF_SET))
         }
 
 
 _DIFFUSION = ("backbone", "vae", "clip")
 _SAMPLING = (*_DIFFUSION, "canny", "tile")
+_SCORING = ("evaluate.metrics", "evaluate.clusters")
 _PICKING = ("seed", "max_aspect", "models.clip", "curate.picks", "curate.held_out")
 STAGES = (
     Stage("curate", "split", ("resolution", "curate", *_PICKING), ("clip",), revisable=_PICKING),
@@ -51,10 +64,10 @@ STAGES = (
     ),
     Stage("triplets", "split", ("models", "triplets"), _SAMPLING, revisable=_FILTER),
     Stage("encode", "split", ("encode",), _DIFFUSION, unaffected_by=_FILTER),
-    Stage("extractor", "single", ("extractor",)),
-    Stage("adapter", "together", ("adapter",), _SAMPLING, revisable=("adapter.steps",)),
+    Stage("extractor", "single", ("extractor", "adapter.init")),
+    Stage("adapter", "together", ("method", "adapter"), _SAMPLING, revisable=("adapter.steps",)),
     Stage("export", "single", ("sampling", "presets"), _SAMPLING),
-    Stage("evaluate", "split", ("evaluate",), _SAMPLING),
+    Stage("evaluate", "split", ("evaluate",), _SAMPLING, revisable=_SCORING),
 )
 
 

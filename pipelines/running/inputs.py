@@ -1,19 +1,25 @@
 """The files and frozen models that stages read from outside the run."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
+from scadapter.configs.export import WEIGHTS
 from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Curate, Recipe
 from scadapter.data.images import walk_files
 from scadapter.data.sources.folder import source_files
 from scadapter.models import hub
+from scadapter.models.export import locate_start
+from scadapter.models.metrics import catalogue
 from scadapter.pipelines.running.graph import Stage
 
+log = logging.getLogger(__name__)
 _SAMPLE = 4096  # Bytes.
+_WARM = ("extractor", "adapter")  # The stages that read adapter.init.
 
 
 def needed_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, str]:
@@ -28,8 +34,21 @@ def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
     paths = {location: hub.locate(location, hub.LAYOUTS[role]) for role, location in needed}
     if any(stage.name == "loras" for stage in stages):
         loras = [style.lora for style in recipe.styles.values() if style.lora]
-        paths |= {lora: hub.locate_lora(lora) for lora in loras}
+        paths |= {lora: hub.locate_file(lora) for lora in loras}
+    if recipe.evaluate.protocols and any(stage.name == "evaluate" for stage in stages):
+        paths |= fetch_metric_weights(recipe)
+    if recipe.adapter.init and any(stage.name in _WARM for stage in stages):
+        paths[recipe.adapter.init] = locate_start(recipe.adapter.init)
     return paths
+
+
+def fetch_metric_weights(recipe: Recipe) -> dict[str, Path]:
+    """Those that can be had. The metrics of the others will be reported as not computed."""
+    files, failures = catalogue.locate_weights(recipe.evaluate.metrics)
+    for name, reason in failures.items():
+        needing = [m for m in recipe.evaluate.metrics if name in catalogue.METRICS[m].weights]
+        log.warning("There will be no %s. %s", " or ".join(needing), reason)
+    return {catalogue.WEIGHTS[name].name: path for name, path in files.items()}
 
 
 def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
@@ -49,6 +68,14 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
                     found[f"styles.{name}.{key}"] = _digest(
                         [path], source_files if key == "examples" else walk_files
                     )
+    if stage.name in _WARM and (path := local_path(recipe.adapter.init or "")):
+        found["adapter.init"] = _digest([path / WEIGHTS if path.is_dir() else path])
+    if stage.name == "evaluate":
+        for name, folders in recipe.evaluate.protocols.items():
+            for key, given in folders:
+                found[f"evaluate.{name}.{key}"] = _digest(
+                    [local_path(given) or Path(given)], source_files
+                )
     return {key: value for key, value in found.items() if value}
 
 

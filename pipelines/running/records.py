@@ -135,6 +135,8 @@ def _compare(
     saved_steps = list_checkpoints(standing.folder.parent / "adapter")
     if not changes:
         standing.state = "finished" if (standing.folder / MANIFEST).exists() else "unfinished"
+    elif standing.folder.is_symlink():  # Another run's work, which is not ours to revise.
+        standing.state = "stale"
     elif not _has_work(standing.folder):
         standing.state = "new"
     elif "adapter.steps" in changes and recipe.adapter.steps < max(saved_steps, default=0):
@@ -146,7 +148,7 @@ def _compare(
 
 
 def _shown(settings: dict[str, Any], key: str) -> str:
-    return json.dumps(settings[key], ensure_ascii=False) if key in settings else "absent"
+    return json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"
 
 
 def _has_work(folder: Path) -> bool:

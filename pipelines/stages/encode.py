@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from scadapter.data.cache import Tensors, pack, take_views
 from scadapter.data.files import write_bytes
+from scadapter.data.grouping import in_batches
 from scadapter.data.shards import (
     HELD_OUT,
     RENDERINGS,
@@ -22,7 +23,7 @@ from scadapter.data.shards import (
 from scadapter.data.views import Views
 from scadapter.pipelines.encoders import Encoders
 from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.trainers import Predictor, in_batches
+from scadapter.pipelines.trainers import Predictor
 
 PROJECTOR = "projector.safetensors"  # CLIP's own, so that later stages need not load CLIP.
 

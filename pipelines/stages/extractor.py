@@ -1,27 +1,34 @@
 """Fine-tune the grayscale CLIP projector, which gives the content and style extractors."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from scadapter.configs.errors import UserError
+from scadapter.configs.export import WEIGHTS as EXPORT_WEIGHTS
+from scadapter.configs.export import read_config
 from scadapter.configs.schema import ORIGINAL, Extractor
 from scadapter.data.cache import unpack
 from scadapter.data.files import write_bytes
+from scadapter.data.grouping import in_batches
 from scadapter.data.renderings import Rendering, Renderings
 from scadapter.data.seeds import derive_rng
-from scadapter.data.shards import HELD_OUT, RENDERINGS, Shards
+from scadapter.data.shards import HELD_OUT, Shards
+from scadapter.models import export
+from scadapter.models.backbone import loading
+from scadapter.models.extractors import PROJECTOR as EXPORTED
 from scadapter.models.extractors import Extractors, Features
-from scadapter.models.metrics import retrieval_rate, silhouette
+from scadapter.models.metrics.plain import retrieval_rate, silhouette
 from scadapter.models.ridge import Moments, projector_loss
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.stages.encode import PROJECTOR
-from scadapter.pipelines.stages.screening import read_rejected
-from scadapter.pipelines.trainers import Loader, Trainer, in_batches
+from scadapter.pipelines.stages.screening import training_renderings
+from scadapter.pipelines.trainers import Loader, Trainer
 
 WEIGHTS = "projectors.safetensors"
 _TUNING_SHARE = 5  # One content in this many is set aside to choose the ridge weight.
@@ -36,28 +43,54 @@ class Pairs(NamedTuple):
         return Pairs(*(part[index] for part in self))
 
 
-def read_extractors(run: Path) -> Extractors:
-    return Extractors(**load_file(run / "extractor" / WEIGHTS))
+def read_extractors(context: Context) -> Extractors:
+    """IP-Adapter takes CLIP's embedding as it is."""
+    recipe, weights = context.recipe, load_file(context.run / "extractor" / WEIGHTS)
+    source = "none" if recipe.method == "ip-adapter" else recipe.extractor.content
+    return Extractors(weights["pretrained"], weights["tuned"], source)
 
 
 def finish(context: Context) -> dict[str, Any]:
     cache, settings = context.shards("encode"), context.recipe.extractor
     pretrained = load_file(context.run / "encode" / PROJECTOR)["pretrained"]
-    renderings = Renderings(cache, RENDERINGS, read_rejected(context.run))
-    pairs = make_pairs(renderings, _read_features(context, cache, renderings.rows), pretrained)
-    module = ExtractorModule(pretrained, settings)
-    tuned = fit_projector(context, module, pairs)
-    extractors = Extractors(pretrained, tuned)
-    write_bytes(context.folder / WEIGHTS, save(extractors._asdict()))
+    tuned, counts = _inherited(context, pretrained) or _fitted(context, cache, pretrained)
+    write_bytes(context.folder / WEIGHTS, save({"pretrained": pretrained, "tuned": tuned}))
     held_out = Renderings(cache, HELD_OUT)
     features = _read_features(context, cache, held_out.rows)
-    return {
+    centres = Features(*(part[:, 0] for part in features))
+    extractors = Extractors(pretrained, tuned, settings.content)
+    return counts | {"held_out": score(extractors, held_out, centres)}
+
+
+def _inherited(context: Context, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
+    """An adapter that goes on from an export must be given the C and S that it has learnt."""
+    init = context.recipe.adapter.init
+    if not init or not (folder := export.locate_start(init)).is_dir():
+        return None
+    source = read_config(folder).content_source
+    if source != context.recipe.extractor.content:
+        raise UserError(f"adapter.init has other extractors. Set extractor.content={source}.")
+    with loading(init), safe_open(folder / EXPORT_WEIGHTS, "pt") as file:
+        tuned = file.get_tensor(EXPORTED)
+    if tuned.shape != pretrained.shape:
+        raise UserError(f"adapter.init, {init}, is for another encoder than models.clip.")
+    return tuned, {"solver": "adapter.init"}
+
+
+def _fitted(context: Context, cache: Shards, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    settings, renderings = context.recipe.extractor, training_renderings(context, cache)
+    features = _read_features(context, cache, renderings.rows)
+    if settings.content == "colour":
+        features = features._replace(grey=features.colour)
+    pairs = make_pairs(renderings, features, pretrained)
+    module = ExtractorModule(pretrained, settings)
+    tuned = fit_projector(context, module, pairs)
+    return tuned, {
         "pairs": len(pairs.grey),
         "solver": settings.solver,
         "ridge": module.ridge,
         "error_before": module.moments.error(pretrained),
         "error_after": module.moments.error(tuned),
-        "held_out": score(extractors, held_out, Features(*(part[:, 0] for part in features))),
     }
 
 

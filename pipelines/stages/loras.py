@@ -23,6 +23,7 @@ from scadapter.data.batches import LatentShape
 from scadapter.data.buckets import Buckets
 from scadapter.data.captions import subject
 from scadapter.data.files import atomic, read_json, write_csv, write_json
+from scadapter.data.grouping import in_batches
 from scadapter.data.images import to_jpeg
 from scadapter.data.order import Stream
 from scadapter.data.pixels import to_tensor
@@ -36,7 +37,7 @@ from scadapter.pipelines.embedding import Embedder
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.stages.examples import Example, find_examples, style_direction
-from scadapter.pipelines.trainers import Loader, Trainer, in_batches
+from scadapter.pipelines.trainers import Loader, Trainer
 from scadapter.pipelines.training.loss_scale import LossScale
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ def _prepare_style(
         origin = "filter"
     elif style.lora:
         origin = "loaded"
-        shutil.copyfile(hub.locate_lora(style.lora), folder / WEIGHTS)
+        shutil.copyfile(hub.locate_file(style.lora), folder / WEIGHTS)
         with backbone().lora(folder / WEIGHTS, style.lora):
             log.info("%s: loaded %s.", name, style.lora)
     elif not examples or (style.keywords and len(examples) < least):

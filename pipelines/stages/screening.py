@@ -12,7 +12,7 @@ from scadapter.configs.schema import ORIGINAL, Recipe
 from scadapter.data.files import read_json, write_bytes, write_json
 from scadapter.data.images import to_jpeg
 from scadapter.data.renderings import Renderings
-from scadapter.data.shards import RENDERINGS, Meta
+from scadapter.data.shards import RENDERINGS, Meta, Shards
 from scadapter.data.sheets import contact_sheet, crossed_out
 from scadapter.pipelines.running.context import Context
 
@@ -30,6 +30,12 @@ def verdict(meta: Meta, recipe: Recipe) -> str:
 
 def read_rejected(run: Path) -> set[str]:
     return set(read_json(run / "triplets" / "rejected.json")["rejected"])
+
+
+def training_renderings(context: Context, shards: Shards) -> Renderings:
+    """Those that passed, in the looks that the recipe trains on."""
+    rejected = read_rejected(context.run)
+    return Renderings(shards, RENDERINGS, rejected, context.recipe.trained_looks)
 
 
 def screen(context: Context) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from scadapter.configs.schema import ORIGINAL
 from scadapter.data.captions import subject
 from scadapter.data.filters import FILTERS
+from scadapter.data.grouping import in_batches
 from scadapter.data.images import to_jpeg
 from scadapter.data.pixels import to_image, to_tensor
 from scadapter.data.seeds import derive_rng, derive_seed
@@ -18,12 +19,13 @@ from scadapter.data.shards import HELD_OUT, RENDERINGS, Meta, Place, Record, buc
 from scadapter.data.views import Views
 from scadapter.models.backbone import Backbone
 from scadapter.models.extractors import Clip
-from scadapter.models.metrics import structure_similarity
+from scadapter.models.metrics.plain import structure_similarity
+from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.stages.loras import read_style, style_prompt
 from scadapter.pipelines.stages.picks import read_picks
 from scadapter.pipelines.stages.screening import screen
-from scadapter.pipelines.trainers import Predictor, in_batches
+from scadapter.pipelines.trainers import Predictor
 
 
 class Unit(NamedTuple):
@@ -78,8 +80,8 @@ class Renderer(Predictor):
         context, source = self.context, self.context.shards("curate")
         views = Views(context.buckets, context.recipe.seed)
 
-        def kind(sample: tuple[Place, Meta]) -> tuple[str, float]:
-            return bucket_name(sample[1], views.buckets), self._strength(unit, sample[1])
+        def kind(one: tuple[Place, Meta]) -> tuple[str, float]:
+            return bucket_name(one[1], views.buckets), self._strength(unit, one[1])
 
         def load(samples: list[tuple[Place, Meta]]) -> tuple[Tensor, list[Meta]]:
             pixels, metas = [], []
@@ -129,7 +131,8 @@ class Renderer(Predictor):
             text = self.backbone.encode_text(captions).towards(text, strength)
         seeds = [derive_seed(recipe.seed, "render", meta["key"]) for meta in metas]
         denoise = recipe.triplets.denoise if style.denoise is None else style.denoise
-        return self.backbone.sample(pixels, text, seeds, recipe.triplets.sampling, denoise)
+        draw = Draw(pixels, text, seeded(seeds), denoise)
+        return sample(self.backbone, recipe.triplets.sampling, draw)
 
     def _strength(self, unit: Unit, meta: Meta) -> float:
         settings = self.context.recipe.triplets

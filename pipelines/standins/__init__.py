@@ -4,10 +4,13 @@ Each is written to the cache in an ordinary layout, and stages load it as they l
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from scadapter.configs.locations import STANDIN, standins_folder
 from scadapter.data.files import atomic
 from scadapter.pipelines.running.locks import lock
+
+DEMO = Path(__file__).parent / "demo"
 
 
 def provide(settings: Iterable[object]) -> None:

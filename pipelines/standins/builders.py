@@ -14,9 +14,8 @@ from safetensors.torch import load_file, save_file
 from scadapter.configs.errors import UserError
 from scadapter.data.images import find_images, load_image
 from scadapter.models import hub
-from scadapter.pipelines.standins import architectures
+from scadapter.pipelines.standins import DEMO, architectures
 
-DEMO = Path(__file__).parent / "demo"
 RESNET = "timm/resnet18.a1_in1k"
 _TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1}
 

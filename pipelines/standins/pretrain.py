@@ -23,8 +23,7 @@ from scadapter.data.filters import grade, sketch
 from scadapter.data.images import load_image
 from scadapter.data.pixels import to_tensor
 from scadapter.data.sources.folder import list_folder
-from scadapter.pipelines.standins import architectures
-from scadapter.pipelines.standins.builders import DEMO
+from scadapter.pipelines.standins import DEMO, architectures
 
 HELD_OUT = 16  # The demo recipe's curate.held_out.
 SIDE = 128

@@ -1,9 +1,24 @@
 """The model card and the report."""
 
+import base64
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.{3 if abs(value) < 100 else 1}f}"
+
+
+def interval(bounds: Sequence[float] | None) -> str:
+    return " to ".join(map(figure, bounds or ()))
+
+
+def inline(picture: Path) -> str:
+    kind = "png" if picture.suffix == ".png" else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(picture.read_bytes()).decode()}"
 
 
 def render_template(name: str, /, **values: Any) -> str:
@@ -16,4 +31,5 @@ def render_template(name: str, /, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.filters |= {"figure": figure, "interval": interval}
     return environment.get_template(name).render(values)

@@ -5,6 +5,7 @@ import math
 import resource
 import time
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,12 +14,10 @@ from torch import Tensor
 from scadapter.configs.errors import UserError
 from scadapter.data.files import write_csv
 from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.training.module import Pass
 
-COLUMNS = (
-    *("step", "loss_vanilla", "loss_consistency", "grad_norm", "learning_rate"),
-    *("samples_per_second", "data_wait", "memory_gb", "sample_checksum"),
-    *("val_vanilla", "val_consistency"),
+_FIGURES = (
+    *("grad_norm", "learning_rate", "samples_per_second", "data_wait", "memory_gb"),
+    "sample_checksum",
 )
 
 
@@ -32,42 +31,43 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
 class Logbook:
     """Sums stay on the device between rows, so that a step need not wait for the GPU."""
 
-    def __init__(self, context: Context, start: int) -> None:
+    def __init__(self, context: Context, terms: Sequence[str], start: int) -> None:
         self.context, self.path = context, context.folder / "metrics.csv"
+        self.terms = terms
+        losses, validated = ([f"{kind}_{term}" for term in terms] for kind in ("loss", "val"))
+        self.columns = ["step", *losses, *_FIGURES, *validated]
         self._reset()
         if context.team.leads:  # Steps after the checkpoint are about to be taken again.
             rows = read_metrics(self.path) if self.path.exists() else []
             rows = [row for row in rows if row["step"] <= start]
-            write_csv(self.path, [COLUMNS, *map(_cells, rows)])
+            write_csv(self.path, [self.columns, *map(self._cells, rows)])
             # A signal to the whole job kills W&B's service too, with the rows that it still held.
             for row in rows:
                 if (step := int(row.pop("step"))) > context.tracker.delivered:
                     context.tracker.log(row, step)
 
     def _reset(self) -> None:
-        self._values: dict[str, list[Tensor]] = {"vanilla": [], "consistency": [], "norm": []}
+        self._values: dict[str, list[Tensor]] = {name: [] for name in self.columns}
         self._samples = self._checksum = 0
         self._waited, self._began = 0.0, time.perf_counter()
 
-    def add_pass(self, batch: Pass, losses: dict[str, Tensor], waited: float) -> None:
-        for term, samples in batch._asdict().items():
-            if samples:
-                self._values[term].append(losses[term])
-                self._samples += len(samples.keys)
-                self._checksum += sum(zlib.crc32(key.encode()) for key in samples.keys)
+    def add_pass(self, keys: list[str], losses: dict[str, Tensor], waited: float) -> None:
+        for term in losses.keys() & self.terms:
+            self._values[f"loss_{term}"].append(losses[term])
+        self._samples += len(keys)
+        self._checksum += sum(zlib.crc32(key.encode()) for key in keys)
         self._waited += waited
 
     def add_norm(self, norm: Tensor) -> None:
-        self._values["norm"].append(norm)
+        self._values["grad_norm"].append(norm)
 
     def check_finite(self, step: int) -> dict[str, float]:
         """The means since the last row, over all ranks. Every rank must call this."""
         means = {}
-        names = {"vanilla": "loss_vanilla", "consistency": "loss_consistency", "norm": "grad_norm"}
         team = self.context.team
-        for term, values in self._values.items():
+        for name, values in self._values.items():
             if values:
-                means[names[term]] = team.sum([torch.stack(values).mean().item()])[0] / team.size
+                means[name] = team.sum([torch.stack(values).mean().item()])[0] / team.size
         for name, value in means.items():
             if not math.isfinite(value):
                 raise UserError(
@@ -93,15 +93,16 @@ class Logbook:
     def write(self, step: int, row: dict[str, float]) -> None:
         if self.context.team.leads:
             with self.path.open("a", newline="") as file:
-                csv.writer(file).writerow(_cells(row | {"step": step}))
+                csv.writer(file).writerow(self._cells(row | {"step": step}))
             self.context.tracker.log(row, step)
         self._reset()
 
-
-def _cells(row: dict[str, float]) -> list[float | None]:
-    """Numbers, not text, to which `write_csv` would add an apostrophe if they were negative."""
-    values = (row.get(name) for name in COLUMNS)
-    return [int(v) if v is not None and v == int(v) else v and float(f"{v:.7g}") for v in values]
+    def _cells(self, row: dict[str, float]) -> list[float | None]:
+        """Numbers, not text, to which `write_csv` would add an apostrophe if they were negative."""
+        values = (row.get(name) for name in self.columns)
+        return [
+            int(v) if v is not None and v == int(v) else v and float(f"{v:.7g}") for v in values
+        ]
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -1,86 +1,75 @@
-"""The adapter's Lightning module: the joint objective, on cached features or on pixels."""
+"""The Lightning module that every method extends: one optimiser, clipping and loss scaling."""
 
-from typing import NamedTuple
+from typing import Any, ClassVar
 
 import lightning
 import torch
+from PIL import Image
 from torch import Tensor
 
-from scadapter.configs import schema
-from scadapter.data.batches import Batch
-from scadapter.models.adapter import Adapter, Condition
-from scadapter.models.attention import install_injection
 from scadapter.models.backbone import Backbone
-from scadapter.models.extractors import Extractors
-from scadapter.models.losses import denoising_loss, joint_loss, sample_latents, to_timesteps
-from scadapter.pipelines.encoders import Encoders
+from scadapter.models.steering import StyleAdapter
+from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.training.loss_scale import LossScale
 
 
-class Pass(NamedTuple):
-    """One device's samples for one forward and backward pass."""
+class MethodModule(lightning.LightningModule):
+    """`adapter` must be its only submodule, so that no engine casts or saves a frozen model."""
 
-    vanilla: Batch
-    consistency: Batch | None
+    TERMS: ClassVar[tuple[str, ...]]  # Each is logged as loss_<term> and val_<term>.
 
-
-class Frozen:
-    """The frozen models. They are kept out of the module, so that no engine casts or saves them."""
-
-    def __init__(
-        self, backbone: Backbone, encoders: Encoders, extractors: Extractors, noise_shift: float
-    ) -> None:
-        self.backbone, self.encoders, self.noise_shift = backbone, encoders, noise_shift
-        self.extractors = extractors.to(backbone.device)
-        install_injection(backbone.unet)
-
-    def condition(self, batch: Batch) -> Condition:
-        """Eq. 9 has the image's own style alone; Eq. 10 blends in the reference's, by omega."""
-        features = self.encoders.features(batch.content or batch.target)
-        references = self.extractors.style(features)
-        if batch.references:
-            references = self.extractors.style(self.encoders.features_of_each(batch.references))
-        return Condition.of(self.extractors, features, references[:, None], batch.draws["omega"])
-
-    def loss(self, adapter: Adapter, batch: Batch) -> Tensor:
-        """The loss of each sample."""
-        draws = batch.draws
-        condition = self.condition(batch).dropping(draws["drop_content"], draws["drop_style"])
-        return denoising_loss(
-            self.backbone,
-            sample_latents(self.encoders.moments(batch.target), draws["posterior_noise"]),
-            draws["noise"],
-            to_timesteps(draws["time"], self.backbone, self.noise_shift),
-            self.backbone.encode_text(batch.prompts),
-            batch.target["frame"],
-            adapter(condition).as_kwargs(),
-        )
-
-
-class AdapterModule(lightning.LightningModule):
-    def __init__(self, adapter: Adapter, frozen: Frozen, settings: schema.Adapter) -> None:
+    def __init__(self, context: Context, backbone: Backbone, adapter: StyleAdapter) -> None:
         super().__init__()
-        self.adapter, self.frozen, self.settings = adapter, frozen, settings
-        self.loss_scale = LossScale(adapter, frozen.backbone.dtype == torch.float16)
+        self.context, self.backbone, self.adapter = context, backbone, adapter
+        self.settings = context.recipe.adapter
+        self.loss_scale = LossScale(adapter, backbone.dtype == torch.float16)
         self.gradient_norm = torch.zeros(())
+        adapter.attach(backbone.unet)
+
+    @classmethod
+    def build(cls, context: Context) -> "MethodModule":
+        """With the weights that training starts from. torch has been seeded."""
+        raise NotImplementedError
+
+    @classmethod
+    def exported(
+        cls, context: Context, weights: dict[str, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """An export's tensors, given the trained ones, and this method's keys of its config."""
+        raise NotImplementedError
+
+    def load(self, step: int, slots: range) -> Any:
+        """These places of a step's global batch, with `keys`. It may run in a worker process."""
+        raise NotImplementedError
+
+    def losses(self, batch: Any) -> dict[str, Tensor]:
+        """The mean of each term that this batch has."""
+        raise NotImplementedError
+
+    def total(self, losses: dict[str, Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def validation_losses(self, adapter: Any) -> dict[str, float]:
+        """Each term on held-out images, under fixed noise. Every rank calls this."""
+        raise NotImplementedError
+
+    def sample_sheet(self, adapter: Any) -> Image.Image | None:
+        """Some transfers of held-out images. Every rank calls this; the first one's is kept."""
+        raise NotImplementedError
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.optimiser = torch.optim.AdamW(
             self.adapter.parameters(),
             self.settings.learning_rate,
             weight_decay=self.settings.weight_decay,
-            fused=self.frozen.backbone.device.type == "cuda",
+            fused=self.backbone.device.type == "cuda",
         )
         return self.optimiser
 
-    def training_step(self, batch: Pass) -> dict[str, Tensor]:
-        vanilla = self.frozen.loss(self.adapter, batch.vanilla).mean()
-        terms, consistency = {"vanilla": vanilla.detach()}, None
-        if batch.consistency:
-            consistency = self.frozen.loss(self.adapter, batch.consistency).mean()
-            terms["consistency"] = consistency.detach()
-        loss = joint_loss(vanilla, consistency, self.settings.consistency_weight)
-        return terms | {"loss": self.loss_scale.apply(loss)}
+    def training_step(self, batch: Any) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        terms = {term: loss.detach() for term, loss in losses.items()}
+        return terms | {"loss": self.loss_scale.apply(self.total(losses))}
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer is not self.optimiser:  # ZeRO's wrapper, which clips and skips by itself.

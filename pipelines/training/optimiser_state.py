@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scadapter.pipelines.training.module import AdapterModule
+from scadapter.pipelines.training.module import MethodModule
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def zero_optimiser(module: AdapterModule) -> Any:
+def zero_optimiser(module: MethodModule) -> Any:
     """ZeRO's wrapper around the module's optimiser, or None."""
     (optimiser,) = module.trainer.optimizers
     return None if optimiser is module.optimiser else optimiser
 
 
-def allocate(module: AdapterModule, updates: int) -> None:
+def allocate(module: MethodModule, updates: int) -> None:
     """Create the state now, which AdamW would do at its first update, so that it can be filled."""
     (group,) = module.optimiser.param_groups  # Under ZeRO, this rank's flat partition.
     for weight in group["params"]:
@@ -27,12 +27,12 @@ def allocate(module: AdapterModule, updates: int) -> None:
         zero._lazy_init_hp_params_optimizer_state()
 
 
-def count_updates(module: AdapterModule) -> int:
+def count_updates(module: MethodModule) -> int:
     """Fewer than the steps, if fp16 has skipped some."""
     return int(next(iter(module.optimiser.state.values()))["step"])
 
 
-def gather(module: AdapterModule, keep: bool) -> dict[str, Tensor]:
+def gather(module: MethodModule, keep: bool) -> dict[str, Tensor]:
     """Every rank must call this. Only those that `keep` the result get one."""
     tensors = {}
     for name, weight in module.adapter.named_parameters():
@@ -48,7 +48,7 @@ def gather(module: AdapterModule, keep: bool) -> dict[str, Tensor]:
     return tensors
 
 
-def scatter(module: AdapterModule, tensors: dict[str, Tensor]) -> None:
+def scatter(module: MethodModule, tensors: dict[str, Tensor]) -> None:
     for name, weight in module.adapter.named_parameters():
         for moment in MOMENTS:
             value = tensors[f"{moment}.{name}"].to(weight.device)

@@ -8,14 +8,15 @@ from typing import Any
 import lightning
 import torch
 
+from scadapter.data.files import write_bytes
+from scadapter.data.images import to_jpeg
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.progress import Progress
 from scadapter.pipelines.training import optimiser_state
 from scadapter.pipelines.training.checkpoints import Checkpoint, save_checkpoint
 from scadapter.pipelines.training.logbook import Logbook
-from scadapter.pipelines.training.module import AdapterModule
-from scadapter.pipelines.training.validation import Validation
+from scadapter.pipelines.training.module import MethodModule
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +27,12 @@ class Supervisor(lightning.Callback):
     def __init__(
         self,
         context: Context,
-        module: AdapterModule,
-        validation: Validation,
+        module: MethodModule,
         progress: Progress,
         resumed: Checkpoint | None,
     ) -> None:
         self.context, self.module, self.settings = context, module, context.recipe.adapter
-        self.validation, self.progress, self._resumed = validation, progress, resumed
+        self.progress, self._resumed = progress, resumed
         self.step = resumed.step if resumed else 0
         self.ema = None
         if self.settings.ema_decay:
@@ -55,7 +55,7 @@ class Supervisor(lightning.Callback):
         optimiser_state.allocate(self.module, int(resumed.counters["updates"]) if resumed else 0)
         if resumed:
             optimiser_state.scatter(self.module, resumed.tensors)
-        self.logbook = Logbook(self.context, self.step)
+        self.logbook = Logbook(self.context, self.module.TERMS, self.step)
         self._idle_since = time.perf_counter()
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -65,7 +65,7 @@ class Supervisor(lightning.Callback):
     def on_train_batch_end(
         self, trainer: lightning.Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.logbook.add_pass(batch, outputs, self._waited)
+        self.logbook.add_pass(batch.keys, outputs, self._waited)
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             trainer.should_stop = self._after_step()
         self._idle_since = time.perf_counter()
@@ -80,11 +80,9 @@ class Supervisor(lightning.Callback):
         figures = {}
         if validates or self.step % settings.log_every == 0:
             row = self.logbook.close_row(self.step, rate)
-            figures["loss"] = row["loss_vanilla"]
+            figures["loss"] = row[f"loss_{self.module.TERMS[0]}"]
             if validates:
-                row |= self.validation.losses(self.ema or self.module.adapter)
-                if settings.sample_images:
-                    self.validation.draw_grid(self.ema or self.module.adapter, self.step)
+                row |= self._validate()
             self.logbook.write(self.step, row)
         self.progress.advance(1, **figures)
         stops = team.any(stopping.requested())
@@ -93,6 +91,17 @@ class Supervisor(lightning.Callback):
         if stops and not last:
             log.info("adapter: stopped and saved at step %d.", self.step)
         return stops
+
+    @torch.no_grad()
+    def _validate(self) -> dict[str, float]:
+        adapter = self.ema or self.module.adapter
+        losses = self.module.validation_losses(adapter)
+        sheet = self.module.sample_sheet(adapter) if self.settings.sample_images else None
+        if sheet and self.context.team.leads:
+            path = self.context.folder / "samples" / f"step-{self.step:09d}.jpg"
+            write_bytes(path, to_jpeg(sheet))
+            self.context.tracker.image("samples", path, self.step)
+        return {f"val_{term}": value for term, value in losses.items()}
 
     def _note_update(self) -> None:
         module, norm = self.module, self.module.gradient_norm

@@ -18,7 +18,7 @@ def load_text(folder, content):
     return load_recipe(str(folder / "mine.yaml"))
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"plus", "finetune"}))  # Both are partial.
 def test_a_resolved_recipe_is_a_recipe(name, tmp_path):
     recipe = load_recipe(name)
     assert load_text(tmp_path, dump_recipe(recipe).encode()) == recipe

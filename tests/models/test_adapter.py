@@ -13,12 +13,11 @@ from scadapter.configs.schema import Network, Sampling
 from scadapter.data.pixels import to_tensor
 from scadapter.models.adapter import Adapter, Condition
 from scadapter.models.attention import install_injection
-from scadapter.models.backbone import Backbone
-from scadapter.models.controls import Controls
+from scadapter.models.backbone import load_backbone
 from scadapter.models.extractors import Clip
 from scadapter.models.hints import make_hints
 from scadapter.models.losses import denoising_loss
-from scadapter.models.transfer import transfer
+from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.pipelines.standins.builders import save_open_clip
 from tests.support.pictures import picture
 from tests.support.real_models import use_hub_key_names
@@ -30,7 +29,7 @@ FRAMES = torch.tensor([[32, 32, 0, 0, 32, 32]])
 
 @pytest.fixture
 def backbone(either_run):
-    loaded = Backbone(context_of(either_run, "adapter").recipe.models)
+    loaded = load_backbone(context_of(either_run, "adapter").recipe.models)
     install_injection(loaded.unet)
     torch.manual_seed(0)
     return loaded
@@ -67,11 +66,15 @@ def test_strength_0_is_the_stock_diffusers_pipeline(backbone, control):
     adapter, sampling = Adapter(backbone.unet, 12, Network()), Sampling(steps=3, control=control)
 
     def ours(content, style):
-        controls = Controls("a cat", 5, content, style)
-        return transfer(backbone, adapter, condition(), PIXELS, sampling, controls)
+        prompt = adapter(condition().for_guidance())
+        prompt = prompt._replace(content_strength=content, style_strength=style)
+        text = backbone.encode_text(["a cat"])
+        return sample(
+            backbone, sampling, Draw(PIXELS[None], text, seeded([5]), None, prompt.as_kwargs())
+        )
 
     stock = stock_picture(backbone, control)
-    assert torch.equal(ours(0, 0), stock)
+    assert_close(ours(0, 0), stock, atol=1e-4, rtol=0)  # Our weights are laid out channels-last.
     assert_close(ours(1e-9, 1e-9), stock, atol=1e-3, rtol=0)  # Also through our own attention.
     assert (ours(1, 0) - stock).abs().max() > 0.02
     assert (ours(0, 1) - stock).abs().max() > 0.02
@@ -125,7 +128,7 @@ def test_the_loss_honours_the_prediction_type(backbone, kind):
 def test_a_text_encoder_with_the_hubs_key_names_loads_whole(backbone, tmp_path):
     folder = shutil.copytree(local_path(backbone.models.backbone), tmp_path / "backbone")
     use_hub_key_names(folder / "text_encoder")
-    renamed = Backbone(backbone.models.model_copy(update={"backbone": str(folder)}))
+    renamed = load_backbone(backbone.models.model_copy(update={"backbone": str(folder)}))
     assert torch.equal(renamed.encode_text(["a"]).tokens, backbone.encode_text(["a"]).tokens)
 
 

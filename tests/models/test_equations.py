@@ -14,7 +14,7 @@ from scadapter.models.attention import ImagePrompt, Injection, KeyValue, kvs_att
 from scadapter.models.csadain import csadain
 from scadapter.models.extractors import Extractors, Features
 from scadapter.models.losses import joint_loss
-from scadapter.models.metrics import nearest_look, retrieval_rate, structure_similarity
+from scadapter.models.metrics.plain import nearest_look, retrieval_rate, structure_similarity
 
 seeds, shares = st.integers(0, 1000), st.floats(0, 1)
 

@@ -96,10 +96,10 @@ def test_an_interrupted_download_is_completed(publish):
 def test_a_lora_is_one_safetensors_file(publish):
     publish("org/one", ["style.safetensors", "style.pt"])
     publish("org/two", ["a.safetensors", "b.safetensors"])
-    assert hub.locate_lora("org/one").name == "style.safetensors"
-    assert hub.locate_lora("org/two/b.safetensors").name == "b.safetensors"
+    assert hub.locate_file("org/one").name == "style.safetensors"
+    assert hub.locate_file("org/two/b.safetensors").name == "b.safetensors"
     with pytest.raises(UserError, match=r"a\.safetensors, b\.safetensors"):
-        hub.locate_lora("org/two")
+        hub.locate_file("org/two")
 
 
 def test_a_model_of_the_wrong_kind_or_name_is_named(publish):

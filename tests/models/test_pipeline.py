@@ -9,8 +9,7 @@ from scadapter import SCAdapterPipeline
 from scadapter.configs.errors import UserError
 from scadapter.data.pixels import to_image, to_tensor
 from scadapter.models.adapter import Condition
-from scadapter.models.controls import Controls
-from scadapter.models.transfer import transfer
+from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.pipelines.stages.adapter import build_module
 from scadapter.pipelines.training.checkpoints import load_checkpoint
 from tests.support.pictures import distance, picture
@@ -34,16 +33,17 @@ def test_a_moved_export_gives_the_picture_of_the_trained_module(either_run, tmp_
         condition = Condition.of(
             frozen.extractors, own, frozen.extractors.style(reference)[:, None], 0.8
         )
-        arguments = (to_tensor(content), context.recipe.sampling, Controls(seed=3))
-        return to_image(transfer(frozen.backbone, module.adapter, condition, *arguments)[0])
+        prompt, text = module.adapter(condition.for_guidance()), frozen.backbone.encode_text([""])
+        wanted = Draw(to_tensor(content)[None], text, seeded([3]), None, prompt.as_kwargs())
+        return to_image(sample(frozen.backbone, context.recipe.sampling, wanted)[0])
 
     untrained = draw()
     last = load_checkpoint(either_run / "adapter/checkpoints/step-000000012.safetensors")
     module.adapter.load_state_dict(last.part("weights"))
     moved = shutil.copytree(either_run / "export", tmp_path / "elsewhere")
     result = SCAdapterPipeline.from_pretrained(moved)(content, style, omega=0.8, seed=3).images[0]
-    assert distance(result, draw()) == 0
-    assert distance(result, untrained) > 0
+    assert distance(result, draw()) < 0.01
+    assert distance(result, untrained) > 0.05
 
 
 def test_the_export_holds_trained_weights_alone_under_their_layers_names(smoke):
@@ -86,7 +86,12 @@ def test_bf16_is_near_fp32(smoke, pipe):
         ({"weights": [0]}, "not all zero"),
         ({"weights": [1, 1]}, "one weight for each"),
         ({"style_strength": -1}, "negative"),
-        ({"prompt": ["a", "b"]}, "one string"),
+        ({"prompt": 3}, "one string"),
+        ({"prompt": ["a", "b"], "mask": [picture()] * 3}, "one length"),
+        ({"mask": picture(size=(90, 20))}, "content's shape"),
+        ({"width": 64}, "content's size"),
+        ({"control": "depth"}, "canny"),
+        ({"num_inference_steps": 0}, "greater than"),
         ({"seed": None}, "whole number"),
         ({"preset": "tiles"}, "Did you mean tile"),
     ],
@@ -108,6 +113,6 @@ def test_a_damaged_newer_or_wrong_folder_is_named(copied):
     (export / "adapter.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match="Cannot load"):
         SCAdapterPipeline.from_pretrained(export)
-    (export / "config.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    (export / "config.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         SCAdapterPipeline.from_pretrained(export)

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from scadapter.configs.loading import load_recipe
+from scadapter.configs.schema import Recipe
 from scadapter.data.files import read_json
 from scadapter.pipelines.running.graph import STAGES
 from tests.support.pictures import fill_folder, picture
@@ -47,8 +48,10 @@ def test_a_finished_run_changes_nothing_and_imports_no_torch(copied):
     assert contents(copied) == before
 
 
-def test_every_setting_is_fingerprinted_or_known_not_to_alter_results():
+def test_every_setting_is_fingerprinted_or_known_not_to_alter_results(monkeypatch):
     recipe = load_recipe("smoke")
+    # As if each were set: some are recorded only then.
+    monkeypatch.setattr(Recipe, "flat", lambda self, defaults=True, flat=Recipe.flat: flat(self))
     others = recipe.flat().keys() - STAGES[-1].settings(recipe).keys()
     assert {key for key in others if not key.startswith(("trainer.", "wandb.", "storage."))} == {
         *("curate.download.threads", "curate.download.timeout", "curate.download.retries"),

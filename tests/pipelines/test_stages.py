@@ -240,14 +240,11 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(copied):
     assert "&lt;script&gt;alert(1)" in page
     assert "not the paper" in page
     sources = re.findall(r'src="([^"]*)"', page)
-    assert len(sources) == 2 * 5 + 1
-    first = Image.open(
-        io.BytesIO(base64.b64decode(sources[0].removeprefix("data:image/jpeg;base64,")))
-    )
-    assert round(first.width / first.height) == 3  # Content, reference and result.
+    pictures = [Image.open(io.BytesIO(base64.b64decode(one.partition(",")[2]))) for one in sources]
+    assert [picture.format for picture in pictures] == ["JPEG", "JPEG", "PNG", "JPEG"]
     scores = read_json(copied / "evaluate/metrics.json")
     assert scores["right_look"]["n"] == 10
-    assert all(score.keys() == {"value", "n", "method"} for score in scores.values())
+    assert all(score.keys() >= {"value", "n", "method"} for score in scores.values())
 
 
 def test_the_demos_backbone_never_saw_a_held_out_photo_and_all_are_credited(tmp_path):

@@ -27,7 +27,7 @@ def test_without_a_login_every_stage_logs_offline_in_one_group(tmp_path, monkeyp
 
     figures = {"loss_vanilla", "loss_consistency", "grad_norm", "samples_per_second", "data_wait"}
     assert logged("adapter") >= {*figures, "memory_gb", "val_vanilla", "samples"}
-    assert logged("evaluate") >= {"scores", "transfers"}
+    assert logged("evaluate") >= {"scores", "transfers", "omega", "losses"}
     artifacts = [r.artifact for r in attempts["export"] if r.artifact.type == "model"]
     assert "adapter.safetensors" in {entry.path for entry in artifacts[0].manifest.contents}
     assert not any(

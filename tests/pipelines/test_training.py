@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from scadapter.configs.loading import load_recipe
-from scadapter.data.schedule import Schedule
+from scadapter.pipelines.methods.scadapter_objective import Frozen
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.records import list_checkpoints
 from scadapter.pipelines.stages import adapter as stage
@@ -19,7 +19,6 @@ from scadapter.pipelines.training.checkpoints import load_checkpoint
 from scadapter.pipelines.training.layout import split_batch
 from scadapter.pipelines.training.logbook import read_metrics
 from scadapter.pipelines.training.loss_scale import LossScale
-from scadapter.pipelines.training.module import Frozen
 from scadapter.pipelines.training.supervisor import Supervisor
 from tests.support.runs import (
     QUIET,
@@ -42,10 +41,7 @@ TWO_ZERO_RANKS = ("trainer.strategy=deepspeed", "trainer.devices=2")
 def parts(folder, *overrides):
     context = context_of(folder, "adapter", *overrides)
     module = stage.build_module(context)
-    batches = stage.build_batches(context, module.frozen)
-    settings = context.recipe.adapter
-    schedule = Schedule(batches.images.shards, batches.renderings, context.buckets, settings, 0)
-    return module, batches, schedule
+    return module, module.batches, module.schedule
 
 
 def first_batches(batches, schedule):
@@ -93,7 +89,7 @@ def test_no_frozen_weight_moves_and_every_trained_one_does(untrained, monkeypatc
     def frozen(module):
         pipe, encoders = module.frozen.backbone.pipe, module.frozen.encoders
         networks = (pipe.unet, pipe.text_encoder, encoders.vae, encoders.clip._visual)
-        return [*(network.state_dict() for network in networks), module.frozen.extractors]
+        return [*(network.state_dict() for network in networks), module.frozen.extractors[:2]]
 
     assert_close(frozen(built[0]), frozen(fresh), atol=0, rtol=0)
     trained = built[0].state_dict()

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from scadapter import SCAdapterPipeline
 from scadapter.configs.locations import standins_folder
 from tests.support.pictures import distance, fill_folder, huge_png, picture
-from tests.support.runs import cli, error_of
+from tests.support.runs import cli, error_of, modified_times
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_a_seed_gives_one_picture_alone_in_a_folder_renamed_or_from_python(
 ):
     assert cli(*stylize("--content photos --style styles --out all --seed 4 --omega 0.7"))[0] == 0
     names = sorted(path.name for path in (tmp_path / "all").iterdir())
-    assert names == [f"{c}_stylized_{s}.png" for c in range(2) for s in range(3)]
+    assert names == [f"{c}_stylized_{s}.png" for c in range(2) for s in range(3)] + ["sheet.jpg"]
     shutil.copy("photos/1.jpg", "other.JPG")
     cli(*stylize("--content other.JPG --style styles/2.jpg --out one.png --seed 4 --omega 0.7"))
     alone = Image.open("one.png")
@@ -46,7 +46,7 @@ def test_a_seed_gives_one_picture_alone_in_a_folder_renamed_or_from_python(
 def test_inputs_with_one_stem_get_results_of_their_own(stylize, tmp_path):
     fill_folder(tmp_path / "photos/more", 1)
     cli(*stylize("--content photos --style styles/0.jpg --out out"))
-    names = sorted(path.name.partition("_stylized")[0] for path in (tmp_path / "out").iterdir())
+    names = sorted(path.name.partition("_stylized")[0] for path in (tmp_path / "out").glob("*.png"))
     assert names == ["0_jpg", "1", "more_0_jpg"]
 
 
@@ -124,3 +124,42 @@ def test_doctor_lists_every_fault_at_once(tmp_path):
     assert (code, failed) == (1, ["data", "models.clip", "batch"])
     code, output = cli("doctor", "smoke", "--out", tmp_path, "encode.views=1e12")
     assert "FAIL  disk" in output
+
+
+def test_finished_files_are_skipped_unless_an_image_or_a_setting_changed(stylize, tmp_path):
+    command = stylize("--content photos --style styles --out photos")
+    assert "Wrote 6 pictures" in cli(*command)[1]
+    before = modified_times(tmp_path / "photos")
+    assert "Wrote 0 pictures. 6 had been made" in cli(*command)[1]
+    assert modified_times(tmp_path / "photos") == before
+    picture(9).save("styles/1.jpg")
+    cut = tmp_path / "photos/0_stylized_0.png"
+    cut.write_bytes(cut.read_bytes()[:-40])
+    assert "Wrote 3 pictures" in cli(*command)[1]
+    assert "Wrote 6 pictures" in cli(*command, "--style-strength=0.5")[1]
+    assert Image.open("photos/sheet.jpg").size == (4 * 196 + 4, 3 * 196 + 4)
+    assert str(tmp_path) not in Image.open(cut).info["scadapter"]
+
+
+def test_a_users_own_sheet_is_an_input_and_is_kept(stylize, tmp_path):
+    picture().save("photos/sheet.jpg")
+    own = (tmp_path / "photos/sheet.jpg").read_bytes()
+    assert (
+        "Wrote 3 pictures" in cli(*stylize("--content photos --style styles/0.jpg --out photos"))[1]
+    )
+    assert (tmp_path / "photos/sheet.jpg").read_bytes() == own
+
+
+def test_each_content_takes_the_mask_of_its_name_and_a_prompt_needs_no_content(stylize, tmp_path):
+    (tmp_path / "masks").mkdir()
+    Image.new("1", (32, 24)).save("masks/0.png")
+    command = stylize("--content photos --style styles/0.jpg --mask masks --out out")
+    assert "no mask for photos/1.jpg" in error_of(*command)
+    Image.new("1", (32, 24), 1).save("masks/1.png")
+    cli(*command)
+    changes = [
+        distance(Image.open(f"photos/{n}.jpg"), Image.open(f"out/{n}_stylized_0.png")) for n in "01"
+    ]
+    assert changes[0] == 0 < changes[1]
+    cli(*stylize("--prompt cat --style styles --out alone"))
+    assert Image.open("alone/prompt_stylized_2.png").size == (32, 32)

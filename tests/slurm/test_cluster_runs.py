@@ -157,3 +157,15 @@ def test_doctor_asks_slurm_about_every_job(cluster, tmp_path):
     result = cluster.attempt(*SCADAPTER, "doctor", "smoke", file, "--out", tmp_path / "run")
     assert result.returncode == 1
     assert "SLURM refuses the job export" in result.stdout
+
+
+def test_an_ablation_waits_for_the_stages_that_it_borrows_and_ends_in_its_table(
+    cluster, untrained, smoke, tmp_path
+):
+    choices = ["--seeds=1", "--variants=full,copy", cluster_file(tmp_path)]
+    cluster.call(*SCADAPTER, "ablate", "smoke", "--out", untrained, QUIET, *choices)
+    cluster.drain()
+    assert weight_gap(untrained, smoke) < 1e-5
+    table = (untrained / "ablation/table.csv").read_text()
+    assert "full,structure" in table, logs(untrained)
+    assert "copy,structure" in table

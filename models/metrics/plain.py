@@ -37,3 +37,10 @@ def retrieval_rate(queries: Tensor, gallery: Tensor, answers: Tensor) -> float:
     """The share of `queries` whose nearest in `gallery`, by cosine, is the one `answers` names."""
     nearest = (normalize(queries, dim=-1) @ normalize(gallery, dim=-1).T).argmax(1)
     return (nearest == answers).float().mean().item()
+
+
+def calinski_harabasz(embeddings: Tensor, labels: Tensor) -> float:
+    """The spread between clusters over that within them, for `embeddings` at unit length."""
+    from sklearn.metrics import calinski_harabasz_score
+
+    return float(calinski_harabasz_score(normalize(embeddings, dim=-1).numpy(), labels.numpy()))

@@ -1,0 +1,21 @@
+# Each variant is a change to the recipe, written as in a recipe's own file.
+full: {}
+
+# The paper's ablations.
+no-kvs: {adapter: {network: {style_attention: separate}}}
+no-consistency: {adapter: {consistency_weight: 0}}
+ten-styles: {extractor: {looks: 10}}
+
+# Ours.
+no-disentanglement: {extractor: {content: none}}
+colour: {extractor: {content: colour}}
+renderings: {adapter: {rendering_share: 0.5}}
+plus: {extends: plus}
+plus-adain: {extends: plus, sampling: {start: adain, denoise: 0.7}}
+
+# Baselines.
+ip-adapter: {method: ip-adapter}
+instantstyle: {method: ip-adapter, evaluate: {baseline: instantstyle}}
+styleid: {evaluate: {baseline: styleid}}
+adain: {evaluate: {baseline: adain}}
+copy: {evaluate: {baseline: copy}}

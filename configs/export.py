@@ -1,0 +1,61 @@
+"""An export's `config.json`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from scadapter.configs.documents import did_you_mean, validate
+from scadapter.configs.errors import UserError
+from scadapter.configs.fields import Count, Name, Section
+from scadapter.configs.schema import ContentSource, Method, Models, Network, Preset
+
+VERSION = 2  # Version 1 lacks some of the keys, and means their defaults.
+WEIGHTS, CONFIG = "adapter.safetensors", "config.json"
+
+
+class ExportConfig(Section):
+    version: int = VERSION
+    method: Method = "scadapter"
+    models: Models  # Hub ids carry the commit that was trained with.
+    resolution: Count
+    network: Network
+    content_source: ContentSource = "grey"
+    sampling: Preset
+    presets: dict[Name, Preset] = {}
+
+    def with_models(self, others: Mapping[str, str | Path]) -> "ExportConfig":
+        named = self.models.model_dump() | {role: str(place) for role, place in others.items()}
+        return self.model_copy(update={"models": validate(Models, named)})
+
+    @property
+    def all_presets(self) -> dict[str, Preset]:
+        """Every adapter has `default` and `photo`."""
+        photo = self.sampling.model_copy(update={"keep_detail": True})
+        return {"default": self.sampling, "photo": photo} | self.presets
+
+    def preset(self, name: str | None) -> Preset:
+        presets = self.all_presets
+        if name and name not in presets:
+            raise UserError(
+                f"This adapter has no preset {name}. It has: {', '.join(presets)}."
+                + did_you_mean(name, presets)
+            )
+        return presets[name or "default"]
+
+
+def read_config(folder: Path) -> ExportConfig:
+    if not (folder / CONFIG).is_file() or not (folder / WEIGHTS).is_file():
+        inner = folder / "export"
+        hint = f" Did you mean {inner}?" if (inner / CONFIG).is_file() else ""
+        raise UserError(f"{folder} is not an export: it needs {CONFIG} and {WEIGHTS}.{hint}")
+    try:
+        document = json.loads((folder / CONFIG).read_bytes())
+        version = document["version"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder / CONFIG} is not the config of a scadapter export.") from None
+    if version not in range(1, VERSION + 1):
+        raise UserError(
+            f"{folder} has format version {version}, and this scadapter reads up to {VERSION}. "
+            "Upgrade scadapter."
+        )
+    return validate(ExportConfig, document | {"version": VERSION})

@@ -1,0 +1,36 @@
+"""What a recipe's `styles` may name: a file of styles, or a folder of example folders."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from scadapter.configs.documents import find_document, read_document
+from scadapter.configs.errors import UserError
+
+
+def read_styles(name: str, beside: Path) -> dict[str, Any]:
+    """A file comes first, so a folder cannot hide a built-in name. Write `./demo` for a folder."""
+    folder = beside / Path(name).expanduser()
+    try:
+        path = find_document("style", name, beside)
+    except UserError:
+        if not folder.is_dir():
+            raise
+        return _from_folders(folder)
+    return read_document(path)
+
+
+def _from_folders(folder: Path) -> dict[str, Any]:
+    """Each folder in it is a style. Without any, it is one itself."""
+    inner = [
+        p for p in sorted(folder.iterdir()) if p.is_dir() and not p.name.startswith((".", "__"))
+    ]
+    styles: dict[str, Any] = {}
+    for number, examples in enumerate(inner or [folder.resolve()], 1):
+        plain = unicodedata.normalize("NFKD", examples.name).encode("ascii", "ignore").decode()
+        name = "-".join(re.findall(r"[a-z0-9]+", plain.lower()))[:40] or f"style-{number}"
+        styles[f"{name}-{number}" if name in (*styles, "original") else name] = {
+            "examples": str(examples)
+        }
+    return styles

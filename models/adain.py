@@ -1,0 +1,25 @@
+"""Adaptive instance normalisation of feature maps (StyDiff's Eq. 5)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+EPSILON = 1e-5
+
+
+def channel_statistics(maps: Tensor) -> Tensor:
+    """Each channel's mean, and then its deviation: from (B, C, H, W) to (B, 2, C, 1, 1)."""
+    variance, mean = torch.var_mean(maps, (-2, -1), correction=0, keepdim=True)
+    return torch.stack([mean, (variance + EPSILON).sqrt()], 1)
+
+
+def adain(maps: Tensor, statistics: Tensor, omega: float = 1.0) -> Tensor:
+    """`maps`, with their own statistics moved a share `omega` of the way to `statistics`."""
+    own = channel_statistics(maps)
+    mean, spread = (own + omega * (statistics - own)).unbind(1)
+    return (maps - own[:, 0]) / own[:, 1] * spread + mean
+
+
+def blend(statistics: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    return torch.stack([w * one for w, one in zip(weights, statistics, strict=True)]).sum(0)

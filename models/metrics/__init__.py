@@ -1,0 +1,1 @@
+"""Scores of stylized images, and the networks that they are taken with."""

@@ -1,0 +1,56 @@
+"""What every method gives the pipeline: an image encoder, and an adapter that steers the UNet."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+Description = dict[str, Tensor]  # What a method keeps of a batch of pictures.
+
+
+class Float32Module(nn.Module):
+    """Moves with its pipeline and is never cast: S(I) is a small difference of large vectors."""
+
+    dtype = torch.float32
+
+    @property
+    def device(self) -> torch.device:
+        return next(itertools.chain(self.parameters(), self.buffers())).device
+
+    def to(self, *arguments: Any, **options: Any) -> Self:
+        kept: list[Any] = [None if isinstance(given, torch.dtype) else given for given in arguments]
+        options.pop("dtype", None)
+        return super().to(*kept, **options)
+
+
+class Wish(NamedTuple):
+    """A batch of transfers. Each description is of one picture."""
+
+    contents: Sequence[Description]  # An empty one where there is no content image.
+    styles: Sequence[Sequence[Description]]  # The references of each transfer.
+    weights: Sequence[float] = (1.0,)  # They sum to 1.
+    omega: float = 1.0
+    content_strength: float = 1.0
+    style_strength: float = 1.0
+
+
+class ImageEncoder(Float32Module):
+    def forward(self, pixels: Tensor, content: bool, style: bool) -> Description:
+        """At least what is needed of `pixels` (B, 3, H, W) in the roles that are asked for."""
+        raise NotImplementedError
+
+    def trained(self) -> dict[str, Tensor]:
+        """Its own tensors that an export holds."""
+        return {}
+
+
+class StyleAdapter(Float32Module):
+    def attach(self, unet: Any) -> Callable[[], None]:
+        """Let `unet` understand what `steer` gives. Returns a function that undoes this."""
+        raise NotImplementedError
+
+    def steer(self, wish: Wish, guided: bool) -> dict[str, Any]:
+        """diffusers' `cross_attention_kwargs`. If `guided`, the unconditional half comes first."""
+        raise NotImplementedError

@@ -1,0 +1,34 @@
+"""VGG-16's features at four scales."""
+
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor, nn
+from torchvision.models.vgg import cfgs, make_layers
+from torchvision.transforms.v2.functional import normalize
+
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_TAPS = (3, 8, 13, 20)  # conv1_2, conv2_2, conv3_2 and conv4_2, each after its ReLU.
+
+
+class Vgg(nn.Module):
+    def __init__(self, weights: Path) -> None:
+        super().__init__()
+        self.features = make_layers(cfgs["D"])[: _TAPS[-1] + 1]
+        with safe_open(weights, "pt") as file:  # Its classifier is nine tenths of the file.
+            self.load_state_dict({key: file.get_tensor(key) for key in self.state_dict()})
+        self.eval().requires_grad_(False)
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        values, maps = normalize(pixels, **IMAGENET), []
+        for number, layer in enumerate(self.features):
+            values = layer(values)
+            if number in _TAPS:
+                maps.append(values)
+        return maps
+
+
+def gram(maps: Tensor) -> Tensor:
+    """The mean product of each two channels: from (B, C, H, W) to (B, C, C)."""
+    rows = maps.flatten(2)
+    return rows @ rows.mT / rows.shape[-1]

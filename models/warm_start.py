@@ -1,0 +1,107 @@
+"""The weights that training starts from: new ones, an export's, or IP-Adapter's."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.export import WEIGHTS, read_config
+from scadapter.configs.schema import Network
+from scadapter.models import export
+from scadapter.models.adapter import Adapter, Tokenizer
+from scadapter.models.backbone import loading
+from scadapter.models.extractors import PROJECTOR
+from scadapter.models.methods import first_misfit
+
+_PROJECTION = "image_proj.proj.weight"
+_ENCODERS = {1024: "ViT-H/14", 1280: "ViT-bigG/14"}  # By the width of the embedding.
+
+
+def starting_adapter(unet: Any, embedding: int, network: Network, init: str | None) -> Adapter:
+    if not init:
+        return Adapter(unet, embedding, network)
+    path = export.locate_start(init)
+    with loading(init):
+        weights = load_file(path / WEIGHTS if path.is_dir() else path)
+    if path.is_dir():
+        adapter = Adapter(unet, embedding, _exported_network(path, network))
+        del weights[PROJECTOR]
+    else:
+        _check_ip_adapter(weights, embedding, network, init)
+        wide = network.model_copy(update={"hidden_size": max(network.hidden_size, 2 * embedding)})
+        adapter = Adapter(unet, embedding, wide)
+        weights = _from_ip_adapter(weights, adapter, unet, init)
+    if misfit := first_misfit(weights, adapter.state_dict()):
+        raise UserError(f"adapter.init, {init}, is for other models than this recipe's: {misfit}.")
+    adapter.load_state_dict(weights)
+    return adapter
+
+
+def _exported_network(folder: Path, network: Network) -> Network:
+    """The hidden size is the export's, which IP-Adapter's weights may have raised."""
+    config = read_config(folder)
+    if config.method != "scadapter":
+        raise UserError(f"adapter.init, {folder}, is an export of {config.method}, not scadapter.")
+    for key, theirs in config.network:
+        if key != "hidden_size" and theirs != getattr(network, key):
+            shown = f"[{','.join(theirs)}]" if isinstance(theirs, tuple) else theirs
+            raise UserError(f"adapter.init has another shape. Set adapter.network.{key}={shown}.")
+    return config.network
+
+
+def _check_ip_adapter(
+    weights: dict[str, Tensor], embedding: int, network: Network, name: str
+) -> None:
+    if _PROJECTION not in weights:
+        raise UserError(
+            f"{name} is not a plain IP-Adapter: it has no {_PROJECTION}. The Plus and FaceID "
+            "files read other features. For one of our exports, give its folder."
+        )
+    theirs = weights[_PROJECTION].shape[1]
+    if theirs != embedding:
+        raise UserError(
+            f"{name} is for {_ENCODERS.get(theirs, 'another encoder')} (embeddings of {theirs}), "
+            f"and models.clip gives {embedding}. For ViT-H/14, use ip-adapter_sd15.safetensors or "
+            "ip-adapter_sdxl_vit-h.safetensors."
+        )
+    tokens = len(weights[_PROJECTION]) // len(weights["image_proj.norm.weight"])
+    if {network.content_tokens, network.style_tokens} != {tokens}:
+        raise UserError(f"{name} has {tokens} tokens. Set content_tokens and style_tokens to that.")
+
+
+def _from_ip_adapter(
+    weights: dict[str, Tensor], adapter: Adapter, unet: Any, name: str
+) -> dict[str, Tensor]:
+    """Its file numbers all attention layers, self-attention too, in the order down, up, mid."""
+    numbers = {key.removesuffix(".processor"): n for n, key in enumerate(unet.attn_processors)}
+    wanted = {f"ip_adapter.{n}.to_k_ip.weight" for key, n in numbers.items() if "attn2" in key}
+    width = len(weights["image_proj.norm.weight"])
+    if wanted != {k for k in weights if "to_k_ip" in k} or width != unet.config.cross_attention_dim:
+        raise UserError(f"{name} is an IP-Adapter for another backbone than this recipe's.")
+    taken: dict[str, Tensor] = {}
+    for role in ("content", "style"):
+        tokenizer = _as_tokenizer(weights, getattr(adapter, f"{role}_tokenizer"))
+        taken |= {f"{role}_tokenizer.{key}": value for key, value in tokenizer.items()}
+        for layer in getattr(adapter, role).layers:
+            for part in ("to_k", "to_v"):
+                theirs = f"ip_adapter.{numbers[layer]}.{part}_ip.weight"
+                taken[f"{role}.{layer}.{part}.weight"] = weights[theirs]
+    return taken
+
+
+def _as_tokenizer(weights: dict[str, Tensor], new: Tokenizer) -> dict[str, Tensor]:
+    """IP-Adapter's one linear layer as our two, exactly: gelu(x) - gelu(-x) is x."""
+    linear = weights[_PROJECTION].float()
+    state = {key: value.clone() for key, value in new.state_dict().items()}
+    used, identity = 2 * linear.shape[1], torch.eye(linear.shape[1])
+    state["inner.weight"][:used] = torch.cat([identity, -identity])
+    state["inner.bias"][:used] = 0
+    state["outer.weight"].zero_()[:, :used] = torch.cat([linear, -linear], 1)
+    return state | {
+        "outer.bias": weights["image_proj.proj.bias"],
+        "norm.weight": weights["image_proj.norm.weight"],
+        "norm.bias": weights["image_proj.norm.bias"],
+    }

@@ -1,0 +1,76 @@
+"""Single files of pretrained weights, on the hub or at a URL, checked against their SHA-256."""
+
+import functools
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.locations import cache_folder, is_url
+from scadapter.configs.schema import Download
+from scadapter.data import remote
+from scadapter.data.seeds import derive_seed
+from scadapter.models import hub
+
+_PATIENCE = Download(timeout=15, retries=1)
+
+
+class WeightFile(NamedTuple):
+    location: str  # A URL, a path, or org/name/file on the hub.
+    sha256: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2] if is_url(self.location) else self.location
+
+    def locate(self, download: bool = True) -> Path:
+        """Never other weights than those that `sha256` names."""
+        if is_url(self.location):
+            path = self._download(download)
+        elif self.location.startswith("/"):
+            path = Path(self.location)
+        else:
+            owner, name, file = self.location.split("/", 2)
+            path = hub.locate_in(f"{owner}/{name}", file, download)
+        if not path.is_file():
+            raise UserError(f"There is no file {path}.")
+        if self.sha256 and file_digest(path) != self.sha256:
+            raise UserError(f"{path} is not {self.name}: its SHA-256 differs. Delete it.")
+        return path
+
+    def _download(self, download: bool) -> Path:
+        from huggingface_hub import constants
+
+        path = cache_folder() / "weights" / f"{derive_seed(self.location):x}" / self.name
+        if not path.exists():
+            if not download or constants.HF_HUB_OFFLINE:
+                raise UserError(f"{self.name} is not in the cache. Run `scadapter prefetch`.")
+            try:
+                remote.download(self.location, self.sha256, path, _PATIENCE)
+            except UserError as error:
+                cause = str(error).partition(" Finished work")[0]
+                raise UserError(f"{cause} A copy may be put at {path}.") from None
+        return path
+
+
+def file_digest(path: Path) -> str:
+    status = path.stat()
+    return _digest(path, status.st_size, status.st_mtime_ns)
+
+
+@functools.cache
+def _digest(path: Path, *_: int) -> str:
+    return remote.file_sha256(path)
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    """Of a pickle, torch reads tensors and plain containers alone, and runs no code."""
+    import torch
+    from safetensors.torch import load_file
+
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
+        raise UserError(f"{path} is damaged, or holds more than tensors.") from None

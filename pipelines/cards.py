@@ -1,0 +1,53 @@
+"""An export's model card. It is made to be published, so it names no folder of this machine."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from scadapter.configs.export import ExportConfig
+from scadapter.configs.loading import dump_recipe
+from scadapter.configs.locations import STANDIN
+from scadapter.configs.schema import Recipe
+from scadapter.models.licences import licence_of
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.records import read_counts
+from scadapter.pipelines.templates import render_template
+
+
+def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | None = None) -> str:
+    """`evaluate` writes it again, with its `scores` and a sheet of samples."""
+    recipe, counts = context.recipe, {}
+    for stage in ("curate", "loras", "adapter"):
+        counts[stage] = read_counts(context.run, stage)
+    borrowed = {role: place for role, place in config.models if place}
+    borrowed |= {f"LoRA for {name}": one.lora for name, one in recipe.styles.items() if one.lora}
+    borrowed |= {"starting weights": recipe.adapter.init} if recipe.adapter.init else {}
+    return render_template(
+        "model_card.md",
+        recipe=recipe,
+        backbone=_public(config.models.backbone),
+        on_hub=not config.models.backbone.startswith(("/", STANDIN)),
+        source=_public(recipe.curate.source),
+        models=[(role, _public(place), licence_of(place)) for role, place in borrowed.items()],
+        counts=counts,
+        scores={name: one for name, one in (scores or {}).items() if one["value"] is not None},
+        settings=_public_recipe(recipe),
+    )
+
+
+def _public(location: str) -> str:
+    """Hub ids and stand-ins as they are. Of a path or a private URL, only the last part."""
+    if re.match(r"/|(?!hf://)\w+://", location):
+        return f".../{PurePath(location).name}"
+    return location
+
+
+def _public_recipe(recipe: Recipe) -> str:
+    def hide(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: hide(inner) for key, inner in value.items()}
+        return _public(value) if isinstance(value, str) else value
+
+    return dump_recipe(
+        hide(recipe.model_dump(mode="json", exclude={"wandb", "storage", "trainer"}))
+    )

@@ -1,0 +1,1 @@
+"""Protocols, scores, baselines, ablations and the report."""

@@ -1,0 +1,47 @@
+"""The scores that a run can take on its own held-out renderings."""
+
+import torch
+
+from scadapter.data.pixels import to_tensor
+from scadapter.models.metrics.plain import nearest_look, structure_similarity
+from scadapter.pipelines.evaluation.protocols import HeldOutLooks
+from scadapter.pipelines.evaluation.scores import Score, bootstrap, grid_mean, score
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.records import read_counts
+
+_EXTRACTOR_SCORES = {
+    "silhouette_style": "Cosine silhouette of S(I) by style, on held-out renderings.",
+    "silhouette_clip": "The same for the raw embedding.",
+    "retrieval_content": "Share of restyled held-out images that C(I) matches to their original.",
+    "retrieval_clip": "The same for the raw embedding.",
+}
+
+
+def score_held_out(context: Context, protocol: HeldOutLooks) -> dict[str, Score]:
+    hits, structures, looks = [], [], protocol.styles
+    for row, content in enumerate(protocol.contents):
+        truths = torch.stack([to_tensor(protocol.rendering(content, look)) for look in looks])
+        results = torch.stack(list(map(to_tensor, protocol.results(row))))
+        hits.append([nearest_look(result, truths) == look for look, result in enumerate(results)])
+        structures.append(structure_similarity(truths[:1].expand_as(results), results).tolist())
+    name = f"held-out: {len(hits)} contents x {len(looks)} looks at {protocol.side} px"
+
+    def mean(values: list[list[float]] | list[list[bool]], method: str) -> Score:
+        grid = torch.tensor(values)
+        return score(*bootstrap(grid_mean(grid), *grid.shape), grid.numel(), name, method)
+
+    scores = {
+        "right_look": mean(
+            hits,
+            "Share of held-out transfers that lie nearest, in RGB distance, to the content's own "
+            f"rendering in the reference's look. Chance is {1 / len(looks):.3f}.",
+        ),
+        "structure": mean(
+            structures, "Correlation of the edge maps of result and content. Noise scores 0."
+        ),
+    }
+    measured, renderings = read_counts(context.run, "extractor")["held_out"], protocol.renderings
+    for key, method in _EXTRACTOR_SCORES.items():
+        count = len(renderings.rows) - len(renderings.contents) * key.startswith("retrieval")
+        scores[key] = score(measured[key], None, count, "held-out renderings", method)
+    return scores

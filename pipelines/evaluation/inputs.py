@@ -1,0 +1,47 @@
+"""The folders of images that a recipe's evaluation reads."""
+
+from collections import Counter
+from pathlib import Path
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.locations import local_path
+from scadapter.configs.schema import Evaluate, Folders
+from scadapter.data.images import find_images
+from scadapter.data.results import Grid
+from scadapter.models.metrics.catalogue import MAX_PAIRS
+
+MAX_IMAGES = 10_000  # The silhouette takes time by the square of this.
+
+
+def check_protocols(settings: Evaluate) -> None:
+    """Now, and not after days of training."""
+    for name, folders in settings.protocols.items():
+        try:
+            plan_grid(folders, Path(name).absolute())
+        except UserError as error:
+            raise UserError(f"evaluate.{name}: {error}") from None
+    if settings.clusters:
+        labelled(settings.clusters)
+
+
+def plan_grid(folders: Folders, results: Path) -> Grid:
+    content, style = (local_path(given) or Path(given) for _, given in folders)
+    return Grid.planned(content, style, results, MAX_PAIRS)
+
+
+def labelled(location: str) -> dict[Path, str]:
+    """Each image's class is the folder right under `folder` in which it lies."""
+    folder = local_path(location) or Path(location)
+    images = find_images(folder)
+    classes = {
+        image: image.relative_to(folder).parts[0] for image in images if image.parent != folder
+    }
+    counts = Counter(classes.values())
+    if len(classes) < len(images) or len(counts) < 2 or min(counts.values()) < 2:
+        raise UserError(
+            f"evaluate.clusters: {folder} must hold a folder for each style and no loose images: "
+            "at least 2 styles, with at least 2 images each."
+        )
+    if len(images) > MAX_IMAGES:
+        raise UserError(f"evaluate.clusters: {folder} holds over {MAX_IMAGES:,} images.")
+    return classes

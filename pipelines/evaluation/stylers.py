@@ -1,0 +1,69 @@
+"""What a protocol's pictures are made by: the run's adapter, or a baseline on its backbone."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from PIL import Image
+
+from scadapter.data.grouping import in_batches
+from scadapter.data.pixels import to_image
+from scadapter.models.baselines.styleid import Inversion, StyleID
+from scadapter.models.pictures import Picture
+from scadapter.models.pipeline import SCAdapterPipeline
+from scadapter.models.precision import choose_dtype
+from scadapter.models.transfer import latent_adain
+from scadapter.pipelines.running.context import Context
+
+Styler = Callable[[Picture, Sequence[Picture], int], list[Image.Image]]  # Content, styles, seed.
+_INVERSION_BYTES = 8e9  # Styles beyond these are inverted again for each content.
+
+
+def load_pipeline(context: Context) -> SCAdapterPipeline:
+    recipe, device = context.recipe, context.team.device
+    dtype = choose_dtype(recipe.trainer.precision, device)
+    pipe = SCAdapterPipeline.from_pretrained(context.run / "export", device, dtype)
+    pipe.batch_size = recipe.trainer.batch_size
+    pipe.set_progress_bar_config(disable=True)
+    if recipe.evaluate.baseline == "instantstyle":
+        pipe.adapter.keep_style_block(pipe.backbone.is_xl)
+    return pipe
+
+
+def make_styler(context: Context, pipe: SCAdapterPipeline) -> Styler:
+    settings = context.recipe.evaluate
+
+    def adapter(content: Picture, styles: Sequence[Picture], seed: int) -> list[Image.Image]:
+        return pipe(
+            content, [[style] for style in styles], seed=seed, preset=settings.preset
+        ).images
+
+    def copy(content: Picture, styles: Sequence[Picture], _: int) -> list[Image.Image]:
+        return [content.full()] * len(styles)
+
+    @torch.no_grad()
+    def adain(content: Picture, styles: Sequence[Picture], _: int) -> list[Image.Image]:
+        backbone = pipe.backbone
+        return [to_image(latent_adain(backbone, content, [style])) for style in styles]
+
+    if settings.baseline == "styleid":
+        return _StyleIDStyler(StyleID(pipe.backbone), pipe.batch_size)
+    return {"copy": copy, "adain": adain}.get(str(settings.baseline), adapter)
+
+
+class _StyleIDStyler:
+    def __init__(self, method: StyleID, batch_size: int) -> None:
+        self.method, self.batch_size = method, batch_size
+        self._kept: dict[Picture, Inversion] = {}
+
+    def __call__(self, content: Picture, styles: Sequence[Picture], _: int) -> list[Image.Image]:
+        inverted = self.method.invert(content.pixels, as_style=False)
+        results: list[Image.Image] = []
+        for group in in_batches(styles, self.batch_size):
+            results += map(to_image, self.method.transfer(inverted, list(map(self._invert, group))))
+        return results
+
+    def _invert(self, style: Picture) -> Inversion:
+        inversion = self._kept.get(style) or self.method.invert(style.pixels, as_style=True)
+        if (len(self._kept) + 1) * inversion.size <= _INVERSION_BYTES:
+            self._kept[style] = inversion
+        return inversion
