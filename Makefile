@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slurm lint wheel-check full-size faults bench-data
+.PHONY: install demo test test-slurm test-trained lint wheel-check full-size faults
+.PHONY: bench bench-data bench-waits bench-traffic gpu-check
 
 install: $(INSTALLED)
 
@@ -17,10 +18,13 @@ demo: $(INSTALLED)
 	$(BIN)/scadapter run demo $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest -m slurm $(ARGS)
+
+test-trained: demo
+	$(BIN)/pytest -m trained $(ARGS)
 
 full-size: $(INSTALLED)
 	$(BIN)/pytest -m full_size $(ARGS)
@@ -29,7 +33,17 @@ faults: $(INSTALLED)
 	$(BIN)/pytest -m faults -s $(ARGS)
 
 bench-data: $(INSTALLED)
-	$(BIN)/python benchmarks/data_scale.py $(ARGS)
+	$(BIN)/python -m benchmarks.data_scale $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-waits bench-traffic: bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.$*
+
+gpu-check: $(INSTALLED)
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.speed sd15
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

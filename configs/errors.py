@@ -22,4 +22,9 @@ def explain(error: BaseException) -> str | None:
             "The GPU is out of memory. Lower trainer.batch_size, or set "
             "trainer.gradient_checkpointing=true; neither changes the result."
         )
+    if type(error).__name__ in ("BackendCompilerFailed", "InductorError", "TritonMissing"):
+        return (
+            f"torch.compile failed: {text.strip().splitlines()[0]}\nIt needs a C compiler on each "
+            "node. Or set trainer.compile=false, which changes only the speed."
+        )
     return None

@@ -108,7 +108,7 @@ class Loras(Section):
 class Sampling(Section):
     steps: Count = 50
     guidance: Ratio = 10.0
-    scheduler: Literal["ddim", "dpm++"] = "ddim"
+    scheduler: Literal["ddim", "dpm++", "lcm"] = "ddim"
     control: Control = "canny"
     control_scale: NonNegative = 0.6
 
@@ -120,6 +120,7 @@ class Preset(Sampling):
     start: Literal["noise", "content", "adain"] = "noise"
     denoise: Share = 0.8  # How far the last two are noised.
     keep_detail: bool = False  # Apply the result's colour and light to the content's own pixels.
+    lora: ModelLocation | None = None  # A few-step LoRA, for the `lcm` scheduler.
 
 
 class Keep(Section):
@@ -235,6 +236,7 @@ class Trainer(Section):
     batch_size: Count = 8  # The most images that one device takes at a time.
     workers: Whole | None = None
     gradient_checkpointing: bool = False
+    compile: bool | None = None  # The UNet of `adapter`, by torch.compile. Default: on a GPU.
 
 
 class Wandb(Section):

@@ -1,6 +1,6 @@
 """The adapter's batches, with every random draw made from the seed and the sample's position."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     """For one term of the loss. The vanilla term has the target as its content and reference."""
 
     keys: list[str]
-    prompts: list[str]
+    prompts: Any  # As `Batches.tokenize` gives them.
     target: Tensors
     draws: Tensors  # posterior_noise, noise, time, omega, drop_content, drop_style
     content: Tensors | None
@@ -46,6 +46,7 @@ class Batches:
     renderings: Renderings
     latents: LatentShape
     settings: Adapter
+    tokenize: Callable[[list[str]], Any]
 
     def vanilla(self, samples: Sequence[Place | Rendering], seeds: Sequence[Any]) -> Batch:
         rows = []
@@ -84,11 +85,11 @@ class Batches:
         draws |= {"drop_content": content, "drop_style": style, "omega": torch.tensor(omega)}
         return meta["key"], "" if text else meta["caption"], target, draws
 
-    @staticmethod
     def _batch(
+        self,
         rows: list[tuple[str, str, Tensors, Tensors]],
         content: Tensors | None,
         references: list[Tensors] | None,
     ) -> Batch:
         keys, prompts, target, draws = default_collate(rows)
-        return Batch(list(keys), list(prompts), target, draws, content, references)
+        return Batch(list(keys), self.tokenize(list(prompts)), target, draws, content, references)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffusers
+import numpy as np
 import torch
 import transformers
 from diffusers import (
@@ -33,7 +34,13 @@ _PIPELINES: dict[str, tuple[Any, dict[str, Any]]] = {
     "StableDiffusionXLPipeline": (StableDiffusionXLPipeline, {"add_watermarker": False}),
 }
 _BARS = (diffusers.logging, transformers.logging)
+_SHAPES = 128  # More than any recipe has buckets. Each is compiled once.
 CPU = torch.device("cpu")
+
+
+class Tokens(NamedTuple):
+    ids: Tensor  # (tokenizers, B, 77)
+    kept: Tensor  # (B,): false where the encoding is to be zeroed.
 
 
 class Text(NamedTuple):
@@ -118,6 +125,7 @@ class Backbone:
         self.pipe, self.models, self.unet = pipe, models, pipe.unet
         self.device, self.dtype = pipe._execution_device, pipe.unet.dtype
         self.is_xl = isinstance(pipe, StableDiffusionXLPipeline)
+        self._training_unet = self.unet
         self._controlnets = {} if controlnets is None else controlnets
 
     @cached_property
@@ -129,37 +137,57 @@ class Backbone:
         """A latent's channels, and the pixels along the side of one of its cells."""
         return self.unet.config.in_channels, self.pipe.vae_scale_factor
 
-    @contextmanager
-    def lora(self, file: Path, origin: str) -> Iterator[Callable[[float], None]]:
-        """Apply a LoRA for a while. Yields a function that sets its scale."""
+    def load_lora(self, file: Path, origin: str, name: str) -> None:
         wrong = f"{origin} is not a LoRA for {self.models.backbone}. Use one for this backbone."
         try:
-            self.pipe.load_lora_weights(load_file(file), adapter_name="style")
+            self.pipe.load_lora_weights(load_file(file), adapter_name=name)
         except (ValueError, RuntimeError, KeyError, SafetensorError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise UserError(wrong) from None
+        if not any(name in names for names in self.pipe.get_list_adapters().values()):
+            raise UserError(wrong)  # diffusers only warns if no key is known.
+
+    @contextmanager
+    def lora(self, file: Path, origin: str) -> Iterator[Callable[[float], None]]:
+        """Apply a LoRA for a while. Yields a function that sets its scale."""
         try:
-            if not self.pipe.get_list_adapters():  # diffusers only warns if no key is known.
-                raise UserError(wrong)
+            self.load_lora(file, origin, "style")
             yield lambda scale: self.pipe.set_adapters("style", scale)
         finally:
             self.pipe.unload_lora_weights()
 
-    @torch.no_grad()
-    def encode_text(self, prompts: Sequence[str]) -> Text:
-        encoded = self.pipe.encode_prompt(
-            list(prompts),
-            device=self.device,
-            num_images_per_prompt=1,
-            do_classifier_free_guidance=False,
-        )
-        if not self.is_xl:
-            return Text(encoded[0], None)
+    def tokenize(self, prompts: Sequence[str]) -> Tokens:
+        """On the CPU, so that a loader's worker can do it."""
+        names = ("tokenizer", "tokenizer_2") if self.is_xl else ("tokenizer",)
+        options = {"padding": "max_length", "truncation": True, "return_attention_mask": False}
+        ids = []
+        for tokenizer in (getattr(self.pipe, name) for name in names):
+            texts = self.pipe.maybe_convert_prompt(list(prompts), tokenizer)  # Textual inversions.
+            ids.append(torch.from_numpy(np.array(tokenizer(texts, **options).input_ids)))
         # SDXL was trained with zeros, not an encoded empty string, for "no prompt".
-        zeroes = self.pipe.config.force_zeros_for_empty_prompt
-        kept = torch.tensor([bool(prompt) or not zeroes for prompt in prompts], device=self.device)
-        return Text(encoded[0] * kept[:, None, None], encoded[2] * kept[:, None])
+        zeroes = self.is_xl and self.pipe.config.force_zeros_for_empty_prompt
+        return Tokens(torch.stack(ids), torch.tensor([bool(p) or not zeroes for p in prompts]))
+
+    @torch.no_grad()
+    def encode_tokens(self, tokens: Tokens) -> Text:
+        """As diffusers' `encode_prompt`, which would make a GPU wait for the tokenizer."""
+        ids, kept = (part.to(self.device) for part in tokens)
+        if not self.is_xl:
+            return Text(self.pipe.text_encoder(ids[0])[0].to(self.dtype), None)
+        first = self.pipe.text_encoder(ids[0], output_hidden_states=True)
+        second = self.pipe.text_encoder_2(ids[1], output_hidden_states=True)
+        joined = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], -1).to(self.dtype)
+        return Text(joined * kept[:, None, None], second[0].to(self.dtype) * kept[:, None])
+
+    def encode_text(self, prompts: Sequence[str]) -> Text:
+        return self.encode_tokens(self.tokenize(prompts))
+
+    def compile_training(self, **options: Any) -> None:
+        """For passes with gradients alone: the shapes of validation would each compile again."""
+        torch._dynamo.config.optimize_ddp = False  # The graph holds no trained weight to split at.
+        torch._dynamo.config.recompile_limit = _SHAPES
+        self._training_unet = torch.compile(self.unet, fullgraph=True, dynamic=False, **options)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's mean, scaled for the UNet, in fp32."""
@@ -184,7 +212,7 @@ class Backbone:
     ) -> Tensor:
         """The UNet's output in fp32. `frames` (B, 6) is SDXL's size and crop conditioning."""
         added = {"text_embeds": text.pooled, "time_ids": frames} if self.is_xl else None
-        return self.unet(
+        return (self._training_unet if torch.is_grad_enabled() else self.unet)(
             noisy.to(self.dtype),
             timesteps,
             text.tokens,

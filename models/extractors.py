@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import open_clip
 import torch
+from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torchvision.transforms.v2 import functional as transforms
@@ -13,6 +14,7 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.schema import ContentSource
 from scadapter.models import hub
 from scadapter.models.backbone import CPU, loading
+from scadapter.models.precision import tensor_cores
 from scadapter.models.steering import Description, Float32Module, ImageEncoder
 
 PROJECTOR = "content_projector"  # In an export, beside the adapter's own keys.
@@ -33,7 +35,7 @@ class Clip(Float32Module):
     def __init__(self, location: str, device: torch.device = CPU, text: bool = False) -> None:
         super().__init__()
         name = f"local-dir:{hub.locate(location, hub.OPEN_CLIP)}"
-        with loading(location):
+        with loading(location), no_init_weights():  # Every weight is then read from the file.
             model = open_clip.create_model(name, require_pretrained=True)
         model.eval().requires_grad_(False)
         self.register_buffer("projector", _take_projector(model.visual, location).to(device))
@@ -51,7 +53,8 @@ class Clip(Float32Module):
         pixels = transforms.center_crop(pixels.clamp(0, 1), size)
         mean, std = self._preprocess["mean"], self._preprocess["std"]
         pixels = transforms.normalize(pixels, mean, std)
-        return self._visual(pixels.contiguous(memory_format=torch.channels_last))
+        with tensor_cores(self.device):
+            return self._visual(pixels.contiguous(memory_format=torch.channels_last))
 
     def features(self, pixels: Tensor) -> Features:
         return Features(*self.pooled(torch.cat([pixels, _grey(pixels)])).chunk(2))

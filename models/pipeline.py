@@ -18,6 +18,7 @@ from scadapter.data.pixels import to_tensor
 from scadapter.models import export
 from scadapter.models.backbone import Backbone, assemble, load_backbone
 from scadapter.models.controls import Controls, normalised
+from scadapter.models.few_steps import remove_few_step_loras
 from scadapter.models.masks import Callback
 from scadapter.models.methods import load_adapter, load_encoder
 from scadapter.models.pictures import Picture, Source
@@ -115,6 +116,7 @@ class SCAdapterPipeline(DiffusionPipeline):
         """Take the adapter out of the UNet."""
         if self._detach:
             self._detach()
+            remove_few_step_loras(self.backbone.pipe)
         self._detach = None
 
     def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
@@ -158,6 +160,10 @@ class SCAdapterPipeline(DiffusionPipeline):
         for controlnet in self._controlnets.values():
             controlnet.to(self.unet.device)
         return self
+
+    def compile(self, **options: Any) -> None:
+        """Compile the UNet with `torch.compile`. The first picture of each size takes minutes."""
+        self.unet.compile(**{"fullgraph": True} | options)
 
     @property
     def backbone(self) -> Backbone:
@@ -254,6 +260,8 @@ class SCAdapterPipeline(DiffusionPipeline):
             raise UserError("The adapter has been unloaded. Load it again with from_pipe.")
         controls = Controls(**{one.name: arguments[one.name] for one in fields(Controls)})
         preset: Preset = controls.applied_to(self.settings.preset(controls.preset))
+        # A few-step LoRA has been distilled for its own scheduler.
+        replaced = self.scheduler is not self._own_scheduler and not preset.lora
         side = controls.resolution or self.settings.resolution
         rows = make_rows(
             arguments, controls, lambda one: self.prepare(one, controls.resolution), side
@@ -265,7 +273,7 @@ class SCAdapterPipeline(DiffusionPipeline):
             preset,
             controls,
             normalised(arguments["weights"], len(rows[0].styles)),
-            None if self.scheduler is self._own_scheduler else self.scheduler,
+            self.scheduler if replaced else None,
             {"leave": False, "disable": None} | getattr(self, "_progress_bar_config", {}),
         )
 

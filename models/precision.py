@@ -1,5 +1,8 @@
 """The number format of the frozen diffusion model. Trained weights and CLIP stay in fp32."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -12,3 +15,14 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
         return torch.float32
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float16
+
+
+@contextmanager
+def tensor_cores(device: torch.device) -> Iterator[None]:
+    """Let a GPU multiply fp32 matrices in TF32, as by default it convolves them."""
+    earlier = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else earlier)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)

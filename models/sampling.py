@@ -11,6 +11,7 @@ from diffusers import (
     AutoPipelineForText2Image,
     DDIMScheduler,
     DPMSolverMultistepScheduler,
+    LCMScheduler,
 )
 from torch import Tensor
 
@@ -18,9 +19,9 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Sampling
 from scadapter.models.backbone import Backbone, Text
 from scadapter.models.hints import make_hints
-from scadapter.models.shortcuts import sparing_controlnet
+from scadapter.models.shortcuts import is_compiled, sparing_controlnet, sparing_unet
 
-_SCHEDULERS = {"ddim": DDIMScheduler, "dpm++": DPMSolverMultistepScheduler}
+_SCHEDULERS = {"ddim": DDIMScheduler, "dpm++": DPMSolverMultistepScheduler, "lcm": LCMScheduler}
 
 
 @dataclass(frozen=True)
@@ -56,19 +57,26 @@ def sample(backbone: Backbone, sampling: Sampling, draw: Draw) -> Tensor:
     parts["scheduler"] = draw.scheduler or make_scheduler(
         sampling.scheduler, backbone.pipe.scheduler.config
     )
+    if sampling.control != "none":
+        parts["controlnet"] = backbone.controlnet(sampling.control)
+        hints = make_hints(draw.pixels, sampling.control)
+        arguments["image" if draw.denoise is None else "control_image"] = hints
+        arguments["controlnet_conditioning_scale"] = float(sampling.control_scale)
+    task = AutoPipelineForText2Image if draw.denoise is None else AutoPipelineForImage2Image
+    pipe = task.from_pipe(backbone.pipe, **parts)
+    pipe.set_progress_bar_config(**draw.progress)
     with contextlib.ExitStack() as stack:
-        if sampling.control != "none":
-            parts["controlnet"] = backbone.controlnet(sampling.control)
-            hints = make_hints(draw.pixels, sampling.control)
-            arguments["image" if draw.denoise is None else "control_image"] = hints
-            arguments["controlnet_conditioning_scale"] = float(sampling.control_scale)
-            # A callback that is handed more than the latents may change the prompt or the hint.
-            if arguments.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
-                twins = sampling.guidance > 1 and draw.text.equals(negative)
+        # A callback that is handed more than the latents may change the prompt or the hint.
+        if arguments.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
+            guided = sampling.guidance > 1
+            twins = guided and draw.text.equals(negative)
+            if "controlnet" in parts:
                 stack.enter_context(sparing_controlnet(parts["controlnet"], twins))
-        task = AutoPipelineForText2Image if draw.denoise is None else AutoPipelineForImage2Image
-        pipe = task.from_pipe(backbone.pipe, **parts)
-        pipe.set_progress_bar_config(**draw.progress)
+            if not is_compiled(backbone.unet):  # Or it would compile again for each picture.
+                # SDXL's prompt also enters with the timestep, before any attention.
+                stack.enter_context(
+                    sparing_unet(backbone.unet, twins if backbone.is_xl else guided)
+                )
         images = pipe(**arguments).images.float()
     if not images.isfinite().all():
         raise UserError(

@@ -9,17 +9,54 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 
+def is_compiled(network: nn.Module) -> bool:
+    """As a whole or in parts, by `torch.compile` or by its own `compile`."""
+    return any(m._compiled_call_impl or hasattr(m, "_orig_mod") for m in network.modules())
+
+
 @contextlib.contextmanager
 def sparing_controlnet(controlnet: nn.Module, twins: bool) -> Iterator[None]:
-    """The hint is embedded once, not at every step.
+    """The hint is embedded once, and the prompt projected once, not at every step.
 
     `twins` says that both halves of a guided batch have the same prompt. The ControlNet sees no
     image prompt, so it then runs on one half.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(_wrapped(controlnet.get_submodule("controlnet_cond_embedding"), _once))
+        stack.enter_context(_remembering_text(controlnet))
         if twins:
             stack.enter_context(_wrapped(controlnet, _on_one_half))
+        yield
+
+
+@contextlib.contextmanager
+def sparing_unet(unet: nn.Module, twins: bool) -> Iterator[None]:
+    """The prompt's keys and values are projected once.
+
+    `twins` says that both halves of a guided batch are alike until a prompt is attended to. The
+    costly layers before that then run on one half.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_remembering_text(unet))
+        for module in _before_any_prompt(unet) if twins else ():
+            stack.enter_context(_wrapped(module, _on_one_half))
+        yield
+
+
+def _before_any_prompt(unet: Any) -> Iterator[nn.Module]:
+    for block in unet.down_blocks:
+        if getattr(block, "has_cross_attention", False):
+            yield from (block.resnets[0], block.attentions[0].transformer_blocks[0].attn1)
+            return
+        yield from block.resnets
+
+
+@contextlib.contextmanager
+def _remembering_text(network: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, module in network.named_modules():
+            if name.endswith(("attn2.to_k", "attn2.to_v")):
+                stack.enter_context(_wrapped(module, _once))
         yield
 
 
@@ -52,6 +89,7 @@ def _on_one_half(forward: Callable[..., Any]) -> Callable[..., Any]:
         return tensor[: len(tensor) // 2] if tensor.ndim else tensor
 
     def halved(*arguments: Any, **options: Any) -> Any:
+        options.pop("image_prompt", None)  # Of no use before the first cross-attention.
         arguments, options = tree_map_only(Tensor, half, (arguments, options))
         return tree_map_only(
             Tensor, lambda one: torch.cat([one, one]), forward(*arguments, **options)

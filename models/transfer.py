@@ -15,6 +15,7 @@ from scadapter.models.adain import adain, blend, channel_statistics
 from scadapter.models.backbone import Backbone
 from scadapter.models.controls import Controls
 from scadapter.models.detail import keep_detail
+from scadapter.models.few_steps import few_step_lora
 from scadapter.models.masks import holding
 from scadapter.models.pictures import Picture
 from scadapter.models.sampling import Draw, sample
@@ -62,7 +63,7 @@ class Transfer:
         generators = [row.generator for row in rows]
         if not rows[0].content:
             preset = preset.model_copy(update={"start": "noise", "control": "none"})
-        with _tiling(backbone.pipe.vae, rows[0].working_size):
+        with _tiling(backbone.pipe.vae, rows[0].working_size), few_step_lora(backbone, preset.lora):
             if rows[0].mask:
                 options["callback_on_step_end"] = self._holding(rows)
             draw = Draw(

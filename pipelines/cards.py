@@ -21,6 +21,9 @@ def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | 
         counts[stage] = read_counts(context.run, stage)
     borrowed = {role: place for role, place in config.models if place}
     borrowed |= {f"LoRA for {name}": one.lora for name, one in recipe.styles.items() if one.lora}
+    borrowed |= {
+        f"LoRA of {name}": one.lora for name, one in config.all_presets.items() if one.lora
+    }
     borrowed |= {"starting weights": recipe.adapter.init} if recipe.adapter.init else {}
     return render_template(
         "model_card.md",

@@ -17,6 +17,9 @@ from scadapter.data import remote
 from scadapter.data.images import find_images
 from scadapter.data.sources.source import find_source
 from scadapter.models import hub
+from scadapter.models.export import locate_start
+from scadapter.models.metrics import catalogue
+from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.folder import check_folder
 from scadapter.pipelines.running.graph import STAGES
 from scadapter.pipelines.running.inputs import needed_models
@@ -61,6 +64,12 @@ def examine(recipe: Recipe, run: Path, cluster: Scheduler | None) -> Iterator[Fi
             checks[f"styles.{name}"] = partial(_model, style.lora, hub.locate_file)
         if style.examples:
             checks[f"styles.{name}"] = partial(_examples, style.examples)
+    if recipe.adapter.init:
+        checks["adapter.init"] = partial(_model, recipe.adapter.init, locate_start)
+    for name, preset in recipe.presets.items():
+        if preset.lora:
+            checks[f"presets.{name}"] = partial(_model, preset.lora, hub.locate_file)
+    checks["evaluation"] = doctor.evaluation
     checks |= {"GPUs": doctor.gpus, "batch": doctor.batch, "SLURM": doctor.slurm}
     checks |= {"W&B": doctor.wandb, "disk": doctor.disk, "compute": doctor.compute}
     for subject, check in checks.items():
@@ -94,6 +103,7 @@ class _Doctor:
     run: Path
     cluster: Scheduler | None
     images: int | None = None  # What the source will yield, once that is known.
+    share_of_plain: float = 1.0
 
     @property
     def _existing(self) -> Path:
@@ -134,6 +144,16 @@ class _Doctor:
         remote.delete(probe)
         return "ok", f"{settings.url} can be written"
 
+    def evaluation(self) -> Verdict:
+        settings = self.recipe.evaluate
+        check_protocols(settings)
+        if not settings.protocols:
+            return "ok", "on held-out images alone"
+        absent = catalogue.locate_weights(settings.metrics, download=False)[1]
+        if absent:
+            return "warn", f"No weights here yet for {', '.join(absent)}. See `scadapter prefetch`."
+        return "ok", ", ".join(settings.protocols)
+
     def gpus(self) -> Verdict:
         import torch
 
@@ -172,7 +192,7 @@ class _Doctor:
     @cached_property
     def _costs(self) -> dict[str, tuple[float, float]] | None:
         """Of the stages that are not finished."""
-        from scadapter.pipelines.estimates import measure_models, stage_costs
+        from scadapter.pipelines.estimates import measure_models, share_of_plain, stage_costs
 
         try:
             unit = measure_models(self.recipe)
@@ -181,6 +201,7 @@ class _Doctor:
         if self.images is None:
             return None
         done = {s.stage.name for s in survey(self.recipe, self.run, ()) if s.state == "finished"}
+        self.share_of_plain = share_of_plain(self.recipe, unit, self.images)
         costs = stage_costs(self.recipe, unit, self.images)
         return {stage: cost for stage, cost in costs.items() if stage not in done}
 
@@ -208,5 +229,6 @@ class _Doctor:
         hours = total / _ASSUMED_RATE / 3600
         return "ok", (
             f"about {total / 1e15:,.2f} PFLOP ({shares or 'nothing is left'}):\n"
-            f"{hours:,.1f} GPU-hours if a GPU sustains {_ASSUMED_RATE / 1e12:.0f} TFLOP/s"
+            f"{hours:,.1f} GPU-hours if a GPU sustains {_ASSUMED_RATE / 1e12:.0f} TFLOP/s.\n"
+            f"The whole recipe takes {self.share_of_plain:.0%} of the plain way's operations"
         )

@@ -13,6 +13,7 @@ from scadapter.configs.schema import Recipe, Sampling
 from scadapter.models import hub
 from scadapter.models.adapter import Adapter
 
+PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
 _JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
 _TYPICAL_ASPECT = 1.4
 _RECORD_BYTES = 8000  # A sample's metadata, tar headers and index entry.
@@ -29,6 +30,14 @@ class UnitCosts(NamedTuple):
     clip: float
     cached_view_bytes: int
     trained_parameters: int
+
+    @property
+    def encoding(self) -> float:
+        return self.vae_encode + 2 * self.clip
+
+    @property
+    def training(self) -> float:
+        return _TRAINING_FACTOR * self.unet
 
 
 class Cost(NamedTuple):
@@ -73,34 +82,59 @@ def _count(compute: Callable[[], object]) -> float:
     return counter.get_total_flops()
 
 
-def stage_costs(recipe: Recipe, unit: UnitCosts, images: int) -> dict[str, Cost]:
-    """For a source that yields `images` images."""
+def sampling_cost(
+    unit: UnitCosts, sampling: Sampling, denoise: float = 1.0, twins: bool = False
+) -> float:
+    """With `twins`, the ControlNet runs on one of the two guidance branches."""
+    branches = 1 + (sampling.guidance > 1)
+    control = _CONTROLNET_FACTOR * (sampling.control != "none") * (1 if twins else branches)
+    return int(denoise * sampling.steps) * unit.unet * (branches + control) + unit.vae_decode
+
+
+def stage_costs(
+    recipe: Recipe, unit: UnitCosts, images: int, plain: bool = False
+) -> dict[str, Cost]:
+    """For a source that yields `images` images.
+
+    The `plain` way has no cache, renders in 50 steps, and trains the projector by 10 live epochs.
+    """
     picks, settings = recipe.curate.picks, recipe.adapter
     contents = min(images, picks.photos + picks.paintings) + recipe.curate.held_out
     styles, renderings = recipe.styles.values(), contents * len(recipe.looks)
     picture = _JPEG_BYTES_PER_PIXEL * recipe.resolution**2 + _RECORD_BYTES
-    encoding, training = unit.vae_encode + 2 * unit.clip, _TRAINING_FACTOR * unit.unet
-
-    def sample(sampling: Sampling, share: float = 1.0) -> float:
-        step = unit.unet * (1 + _CONTROLNET_FACTOR * (sampling.control != "none"))
-        return share * sampling.steps * step * (1 + (sampling.guidance > 1)) + unit.vae_decode
-
     trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
-    rendered = contents * sum(not style.filter for style in styles)
-    cached = (renderings + images * recipe.encode.training_set) * recipe.encode.views
+    steps = recipe.triplets.sampling.model_copy(update={"steps": PLAIN_STEPS} if plain else {})
+    rendering = sum(
+        sampling_cost(unit, steps, style.denoise or recipe.triplets.denoise) + unit.encoding
+        for style in styles
+        if not style.filter
+    )
+    cached = (renderings + images * recipe.encode.training_set) * recipe.encode.views * (not plain)
     samples = settings.steps * settings.global_batch_size * (1 + settings.consistency_probability)
+    live = plain or settings.features == "live"
     copies = settings.keep_checkpoints * (4 if settings.ema_decay else 3) + 1
     results = min(recipe.evaluate.contents, recipe.curate.held_out) * len(recipe.looks)
-    rendering = sample(recipe.triplets.sampling, recipe.triplets.denoise) + encoding
+    preset = recipe.presets.get(recipe.evaluate.preset or "", recipe.sampling)
     return {
         "curate": Cost(contents * unit.clip * picks.zero_shot, images * picture * _TYPICAL_ASPECT),
-        "loras": Cost(trained * recipe.loras.steps * recipe.loras.batch_size * training, 0),
-        "triplets": Cost(rendered * rendering, renderings * picture),
-        "encode": Cost(cached * encoding, cached * (unit.cached_view_bytes + _RECORD_BYTES)),
+        "loras": Cost(trained * recipe.loras.steps * recipe.loras.batch_size * unit.training, 0),
+        "triplets": Cost(contents * rendering, renderings * picture),
+        "encode": Cost(cached * unit.encoding, cached * (unit.cached_view_bytes + _RECORD_BYTES)),
+        "extractor": Cost(plain * renderings * unit.clip * (1 + PLAIN_EPOCHS), 0),
         "adapter": Cost(
-            samples * (training + encoding * (settings.features == "live")),
-            4 * unit.trained_parameters * copies,
+            samples * (unit.training + unit.encoding * live), 4 * unit.trained_parameters * copies
         ),
         "export": Cost(0, 4 * unit.trained_parameters),
-        "evaluate": Cost(results * sample(recipe.sampling), results * 3 * picture),
+        "evaluate": Cost(
+            results * sampling_cost(unit, preset, twins=not plain), results * 3 * picture
+        ),
     }
+
+
+def share_of_plain(recipe: Recipe, unit: UnitCosts, images: int) -> float:
+    """The whole recipe's operations, cache included, over those of the plain way."""
+    ours, plain = (
+        sum(cost.operations for cost in stage_costs(recipe, unit, images, plain).values())
+        for plain in (False, True)
+    )
+    return ours / plain

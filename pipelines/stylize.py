@@ -59,6 +59,7 @@ class Request:
     mask: Path | None = None
     models: dict[str, Any] = field(default_factory=dict)
     precision: str = "auto"
+    compile: bool = False
 
     @property
     def weights(self) -> list[float]:
@@ -100,6 +101,8 @@ def _generate(request: Request, settings: dict[str, Any], targets: Mapping[Pair,
     dtype = choose_dtype(request.precision, device)
     pipe = SCAdapterPipeline.from_pretrained(request.adapter, device, dtype, **request.models)
     pipe.set_progress_bar_config(disable=None if len(targets) == 1 else True)
+    if request.compile:
+        pipe.compile()
     side = request.controls.resolution
     styles = {path: pipe.prepare(path, side) for pair in targets for path in pair.blend}
     options: dict[str, Any] = asdict(request.controls) | {"weights": request.weights}

@@ -111,6 +111,7 @@ def _add_stylize(parser: argparse.ArgumentParser) -> None:
     add("--negative-prompt", default="", metavar="TEXT")
     add("--seed", type=int, default=0, metavar="N")
     add("--preset", metavar="NAME", help="default, photo, or another that the adapter names")
+    add("--compile", action="store_true", help="minutes at the start, for a faster large folder")
     add = parser.add_argument_group("in place of the preset's or the adapter's").add_argument
     add("--steps", type=int, dest="num_inference_steps", metavar="N")
     add("--guidance", type=float, dest="guidance_scale", metavar="W")

@@ -181,6 +181,7 @@ def stylize(arguments: Namespace) -> int:
         arguments.mask,
         models,
         arguments.precision,
+        arguments.compile,
     )
     written, earlier = files.stylize(request)
     skipped = f" {earlier} had been made earlier, from the same images and settings." * bool(

@@ -20,7 +20,9 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ |= {"HF_HOME": home, "HF_HUB_OFFLINE": "1", "NETRC": f"{home}/no-netrc"}
     # One thread in every process, so that all of them round alike.
-    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def _finished(name, factory):

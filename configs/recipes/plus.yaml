@@ -5,3 +5,4 @@ adapter:
   rendering_share: 0.5
   noise_shift: 6
 sampling: {start: content, denoise: 0.85}
+evaluate: {preset: null}

@@ -12,6 +12,8 @@ curate:
   min_side: 512
   exclude_words: [document, manuscript, handwritten, typewritten, herbarium, specimen, newspaper]
   picks: {photos: 5000, paintings: 5000}
+triplets:
+  sampling: {steps: 14}
 adapter:
   steps: 100000
   global_batch_size: 64
@@ -21,7 +23,9 @@ adapter:
   drop_text: 0.05
   drop_content: 0.05
   drop_style: 0.05
-sampling: {steps: 50, guidance: 10, control: canny}
+sampling: {steps: 15, scheduler: dpm++, guidance: 10, control: canny}
 presets:
   paper: {steps: 50, guidance: 10, control: canny}
   tile: {steps: 50, guidance: 10, control: tile}
+  fast: {steps: 4, scheduler: lcm, guidance: 1, lora: latent-consistency/lcm-lora-sdv1-5}
+evaluate: {preset: paper}

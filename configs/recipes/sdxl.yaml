@@ -9,6 +9,8 @@ models:
 curate:
   min_side: 768
   shard_size: 500
+presets:
+  fast: {lora: latent-consistency/lcm-lora-sdxl}
 trainer:
   batch_size: 4
   gradient_checkpointing: true

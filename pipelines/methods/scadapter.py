@@ -110,4 +110,5 @@ def _batches(context: Context, frozen: Frozen) -> Batches:
     stages = ("curate", "triplets") if settings.features == "live" else ("encode", "encode")
     images, styled = (Reader(context.shards(stage), views) for stage in stages)
     renderings = training_renderings(context, styled.shards)
-    return Batches(images, styled, renderings, LatentShape(*frozen.backbone.latent_shape), settings)
+    shape = LatentShape(*frozen.backbone.latent_shape)
+    return Batches(images, styled, renderings, shape, settings, frozen.backbone.tokenize)

@@ -36,7 +36,7 @@ class Frozen:
             sample_latents(self.encoders.moments(batch.target), draws["posterior_noise"]),
             draws["noise"],
             to_timesteps(draws["time"], self.backbone, self.noise_shift),
-            self.backbone.encode_text(batch.prompts),
+            self.backbone.encode_tokens(batch.prompts),
             batch.target["frame"],
             adapter(condition).as_kwargs(),
         )

@@ -35,6 +35,9 @@ def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
     if any(stage.name == "loras" for stage in stages):
         loras = [style.lora for style in recipe.styles.values() if style.lora]
         paths |= {lora: hub.locate_file(lora) for lora in loras}
+    if any(stage.name == "export" for stage in stages):
+        few_step = (preset.lora for preset in (recipe.sampling, *recipe.presets.values()))
+        paths |= {lora: hub.locate_file(lora) for lora in few_step if lora}
     if recipe.evaluate.protocols and any(stage.name == "evaluate" for stage in stages):
         paths |= fetch_metric_weights(recipe)
     if recipe.adapter.init and any(stage.name in _WARM for stage in stages):

@@ -25,6 +25,9 @@ class MethodModule(lightning.LightningModule):
         self.loss_scale = LossScale(adapter, backbone.dtype == torch.float16)
         self.gradient_norm = torch.zeros(())
         adapter.attach(backbone.unet)
+        compiles = context.recipe.trainer.compile
+        if compiles or (compiles is None and backbone.device.type == "cuda"):
+            backbone.compile_training()
 
     @classmethod
     def build(cls, context: Context) -> "MethodModule":

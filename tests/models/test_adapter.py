@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.real_models import use_hub_key_names
 from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Network, Sampling
 from scadapter.data.pixels import to_tensor
@@ -20,7 +21,6 @@ from scadapter.models.losses import denoising_loss
 from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.pipelines.standins.builders import save_open_clip
 from tests.support.pictures import picture
-from tests.support.real_models import use_hub_key_names
 from tests.support.runs import context_of
 
 PIXELS = to_tensor(picture(size=(32, 32)))

@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from benchmarks.plain import load_ip_adapter, write_ip_adapter
 from scadapter.configs.schema import Models
 from scadapter.data.images import find_images
 from scadapter.data.pixels import to_tensor
@@ -13,7 +14,6 @@ from scadapter.models.baselines import styleid
 from scadapter.models.baselines.ip_adapter import IPAdapter
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.standins import DEMO
-from tests.support import ip_adapters
 from tests.support.runs import context_of
 
 
@@ -24,8 +24,8 @@ def backbone(either_run):
 
 @pytest.mark.parametrize("instant_style", [False, True])
 def test_our_ip_adapter_is_diffusers_own(backbone, instant_style, tmp_path):
-    file = ip_adapters.write(tmp_path / "ip.safetensors", backbone.unet, 12)
-    theirs = ip_adapters.load_into(load_backbone(backbone.models).pipe, file)
+    file = write_ip_adapter(tmp_path / "ip.safetensors", backbone.unet, 12, 0.3)
+    theirs = load_ip_adapter(load_backbone(backbone.models).pipe, file)
     ours, processors = IPAdapter(backbone.unet, 12), theirs.unet.attn_processors
     weights = {k.removeprefix("image_proj."): v for k, v in load_file(file).items() if "proj" in k}
     for layer in ours.image.layers:

@@ -3,13 +3,13 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from benchmarks.plain import load_ip_adapter, write_ip_adapter
 from scadapter import SCAdapterPipeline
 from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Network
 from scadapter.data.files import read_json
 from scadapter.models.backbone import load_backbone
 from scadapter.models.warm_start import starting_adapter
-from tests.support import ip_adapters
 from tests.support.pictures import fill_folder, picture
 from tests.support.runs import context_of, error_of, refused, run, weight_gap
 
@@ -20,10 +20,10 @@ def backbone_of(folder):
 
 def test_ip_adapters_weights_land_where_diffusers_puts_them(either_run, tmp_path):
     backbone = backbone_of(either_run)
-    file = ip_adapters.write(tmp_path / "ip.safetensors", backbone.unet, 12)
+    file = write_ip_adapter(tmp_path / "ip.safetensors", backbone.unet, 12, 0.3)
     network = Network(hidden_size=16, content_blocks=("down", "mid"))
     adapter = starting_adapter(backbone.unet, 12, network, str(file))
-    unet = ip_adapters.load_into(backbone.pipe, file).unet
+    unet = load_ip_adapter(backbone.pipe, file).unet
     compared = set()
     for projections in (adapter.content, adapter.style):
         for layer in projections.layers:
@@ -43,16 +43,16 @@ def test_ip_adapters_weights_land_where_diffusers_puts_them(either_run, tmp_path
 
 def test_a_bigg_file_and_one_for_another_backbone_are_refused_by_name(smoke, smoke_xl, tmp_path):
     unet = backbone_of(smoke).unet
-    big = ip_adapters.write(tmp_path / "ip-adapter_sdxl.safetensors", unet, 1280)
+    big = write_ip_adapter(tmp_path / "ip-adapter_sdxl.safetensors", unet, 1280)
     with pytest.raises(UserError, match=r"ip-adapter_sdxl.safetensors is for ViT-bigG/14"):
         starting_adapter(unet, 1024, Network(), str(big))
-    other = ip_adapters.write(tmp_path / "xl.safetensors", backbone_of(smoke_xl).unet, 12)
+    other = write_ip_adapter(tmp_path / "xl.safetensors", backbone_of(smoke_xl).unet, 12, 0.3)
     with pytest.raises(UserError, match="for another backbone"):
         starting_adapter(unet, 12, Network(), str(other))
 
 
 def test_a_run_from_ip_adapters_weights_exports_an_adapter_that_loads(untrained, tmp_path):
-    file = ip_adapters.write(tmp_path / "ip.safetensors", backbone_of(untrained).unet, 12)
+    file = write_ip_adapter(tmp_path / "ip.safetensors", backbone_of(untrained).unet, 12, 0.3)
     run(
         untrained, f"adapter.init={file}", "adapter.steps=2", "--discard-stale", "--until", "export"
     )

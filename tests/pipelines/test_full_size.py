@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
+from benchmarks.real_models import COMMIT
 from scadapter.configs.loading import load_recipe
 from scadapter.data.cache import unpack
 from scadapter.data.files import read_json
@@ -18,8 +19,7 @@ from scadapter.data.pixels import to_tensor
 from scadapter.data.shards import Place, Shards
 from scadapter.models.losses import sample_latents
 from scadapter.pipelines.running.records import read_counts
-from scadapter.pipelines.standins.builders import DEMO
-from tests.support.real_models import COMMIT
+from scadapter.pipelines.standins import DEMO
 from tests.support.runs import command, run
 
 pytestmark = pytest.mark.full_size
@@ -29,7 +29,7 @@ FEW = [
     *("triplets.sampling.steps=3", "triplets.partial_share=0", "triplets.keep.min_style=-9"),
     *("triplets.keep.min_structure=-1", "adapter.steps=2", "adapter.global_batch_size=1"),
     *("adapter.consistency_probability=1", "adapter.sample_images=1", "sampling.steps=2"),
-    "presets.tile.steps=2",
+    *("presets.tile.steps=2", "presets.paper.steps=2"),
 ]
 # Cross-attention layers in the down and up blocks, and the UNet's text width.
 LAYERS = {"sd15": (6, 9, 768), "sdxl": (24, 36, 2048)}
@@ -44,7 +44,7 @@ def cache(tmp_path_factory):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_stage_and_stylize(name, cache, tmp_path):
-    subprocess.run([sys.executable, "-m", "tests.support.real_models", cache, name], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.real_models", cache, name], check=True)
     environment = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
     source, out = tmp_path / "photos", tmp_path / "run"
     source.mkdir()
@@ -70,7 +70,13 @@ def test_every_stage_and_stylize(name, cache, tmp_path):
 
     pictures = ["--content", source / "goat.jpg", "--style", source / "moose.jpg"]
     stylize = ["stylize", "--adapter", out / "export", *pictures, "--out", tmp_path / "result.png"]
-    stylize += ["--preset", "tile", *["--precision", "bf16"] * (name == "sdxl")]
+    stylize += [
+        "--preset",
+        "fast",
+        "--control",
+        "tile",
+        *["--precision", "bf16"] * (name == "sdxl"),
+    ]
     subprocess.run([sys.executable, "-m", "scadapter", *stylize], env=environment, check=True)
     assert Image.open(tmp_path / "result.png").size == Image.open(source / "goat.jpg").size
     shutil.rmtree(out / "adapter")  # Gigabytes, which pytest would keep.

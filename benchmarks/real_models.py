@@ -1,11 +1,11 @@
 """The real architectures with random weights, in a hub cache under their real ids and file names.
 
-Run as `python -m tests.support.real_models CACHE RECIPE`, so that its memory is given back.
+Run as `python -m benchmarks.real_models CACHE RECIPE`, so that its memory is given back.
 """
 
-import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import open_clip
@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from scadapter.configs.loading import load_recipe
+from scadapter.data.files import write_json
 from scadapter.pipelines.standins.builders import save_open_clip
 
 COMMIT = "0" * 40
@@ -30,7 +31,10 @@ SDXL_UNET = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
-UNETS = {"sd15": {"sample_size": 64, "cross_attention_dim": 768}, "sdxl": SDXL_UNET}
+UNETS: dict[str, dict[str, Any]] = {
+    "sd15": {"sample_size": 64, "cross_attention_dim": 768},
+    "sdxl": SDXL_UNET,
+}
 UNET_PARAMETERS = {"sd15": 859_520_964, "sdxl": 2_567_463_684}
 VAE = {
     "block_out_channels": (128, 256, 512, 512),
@@ -38,22 +42,28 @@ VAE = {
     "up_block_types": ("UpDecoderBlock2D",) * 4,
     "layers_per_block": 2,
 }
+LCM_LAYERS = (
+    *("to_q", "to_k", "to_v", "to_out.0", "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2"),
+    *(
+        "conv1",
+        "conv2",
+        "conv_shortcut",
+        "downsamplers.0.conv",
+        "upsamplers.0.conv",
+        "time_emb_proj",
+    ),
+)
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 
 
-def snapshot(cache, name):
+def snapshot(cache: Path, name: Any) -> Path:
     repository = cache / f"models--{name.replace('/', '--')}"
     (repository / "refs").mkdir(parents=True, exist_ok=True)
     (repository / "refs/main").write_text(COMMIT)
     return repository / "snapshots" / COMMIT
 
 
-def write_json(path, value):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(value))
-
-
-def text_config(width, layers, activation):
+def text_config(width: int, layers: int, activation: str) -> Any:
     return transformers.CLIPTextConfig(
         hidden_size=width,
         intermediate_size=4 * width,
@@ -66,7 +76,7 @@ def text_config(width, layers, activation):
     )
 
 
-def write_tokenizer(folder, padding):
+def write_tokenizer(folder: Path, padding: str) -> None:
     """CLIP's real vocabulary, which open_clip ships, in the hub's files."""
     clip = open_clip.SimpleTokenizer()
     renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
@@ -76,7 +86,7 @@ def write_tokenizer(folder, padding):
     write_json(folder / "tokenizer_config.json", config)
 
 
-def use_hub_key_names(folder):
+def use_hub_key_names(folder: Path) -> None:
     """The hub's text encoders were saved by a transformers that nested them one level deeper."""
     weights = {f"text_model.{k}": v for k, v in load_file(folder / "model.safetensors").items()}
     weights["text_model.embeddings.position_ids"] = torch.arange(77)[None]
@@ -84,11 +94,29 @@ def use_hub_key_names(folder):
     (folder / "renamed").replace(folder / "model.safetensors")
 
 
-def write_backbone(cache, name):
+def write_few_step_lora(unet: Any, folder: Path, scale: float = 0.01) -> None:
+    """LCM-LoRA's rank and layers, under the kohya names that its files have."""
+    weights = {}
+    for name, layer in unet.named_modules():
+        if name.endswith(LCM_LAYERS):
+            key, (outputs, inputs, *kernel) = (
+                f"lora_unet_{name.replace('.', '_')}",
+                layer.weight.shape,
+            )
+            weights[f"{key}.lora_down.weight"] = scale * torch.randn(64, inputs, *kernel).half()
+            weights[f"{key}.lora_up.weight"] = (
+                scale * torch.randn(outputs, 64, *[1] * len(kernel)).half()
+            )
+            weights[f"{key}.alpha"] = torch.tensor(8.0).half()
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "pytorch_lora_weights.safetensors")
+
+
+def write_backbone(cache: Path, name: str) -> None:
     models, is_xl = load_recipe(name).models, name == "sdxl"
     folder = snapshot(cache, models.backbone)
     scheduler = "EulerDiscreteScheduler" if is_xl else "PNDMScheduler"
-    index = {
+    index: dict[str, Any] = {
         "_class_name": "StableDiffusionXLPipeline" if is_xl else "StableDiffusionPipeline",
         "_diffusers_version": "0.19.0.dev0" if is_xl else "0.6.0",
         "scheduler": ["diffusers", scheduler],
@@ -112,7 +140,7 @@ def write_backbone(cache, name):
         index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
         index["feature_extractor"] = ["transformers", "CLIPImageProcessor"]
     write_json(folder / "model_index.json", index)
-    steps = {"steps_offset": 1, "skip_prk_steps": True, "set_alpha_to_one": False}
+    steps: dict[str, Any] = {"steps_offset": 1, "skip_prk_steps": True, "set_alpha_to_one": False}
     steps |= {"clip_sample": False} | ({"timestep_spacing": "leading"} if is_xl else {})
     write_json(
         folder / "scheduler/scheduler_config.json", {"_class_name": scheduler} | BETAS | steps
@@ -129,6 +157,7 @@ def write_backbone(cache, name):
     unet.to(dtype).save_pretrained(folder / "unet")
     control = diffusers.ControlNetModel.from_unet(unet).to(dtype)
     control.save_pretrained(snapshot(cache, models.canny))
+    write_few_step_lora(unet, snapshot(cache, load_recipe(name).presets["fast"].lora))
     if is_xl:
         snapshot(cache, models.tile).parent.mkdir()
         snapshot(cache, models.tile).symlink_to(snapshot(cache, models.canny))
@@ -138,6 +167,7 @@ def write_backbone(cache, name):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")  # Minutes faster.
     cache, name = Path(sys.argv[1]), sys.argv[2]
     clip = snapshot(cache, load_recipe(name).models.clip)
     if not clip.exists():

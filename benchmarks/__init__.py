@@ -1,0 +1,1 @@
+"""Measurements of speed and scale. Each `make bench*` target runs one module."""

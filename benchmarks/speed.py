@@ -1,0 +1,181 @@
+"""`make bench`: each job against the plain way, on the real architectures, in one run."""
+
+import argparse
+import gc
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.measuring import DEVICE, DTYPE, ON_GPU, Row, Usage, matrix_peak, measured, timed
+from benchmarks.ours import PHOTOS, Ours
+from benchmarks.plain import Plain
+from benchmarks.real_models import snapshot
+from scadapter.configs.errors import UserError
+from scadapter.configs.loading import load_recipe
+from scadapter.configs.schema import Recipe
+from scadapter.data.files import write_json
+from scadapter.models import hub
+from scadapter.pipelines import estimates
+from scadapter.pipelines.evaluation.scoring import square
+
+RESULTS = Path(__file__).parent / "results"
+PROMPT = "an oil painting"
+PIPELINE = "diffusers' ControlNet pipeline with an IP-Adapter, 50 steps"
+# On a CPU, and on an H100.
+TARGETS = {
+    "training": (2, 3),
+    "paper": (1.15, 1.8),
+    "default": (3, 5),
+    "fast": (10, 15),
+    "styleid": (3, 8),
+    "triplets": (3, 6),
+    "extractor": (5, 5),
+}
+
+
+def with_models(name: str, cache: Path) -> tuple[Recipe, str]:
+    """The real weights if all are in the hub's cache, or else random ones. Nothing is fetched."""
+    recipe = load_recipe(name)
+    named = {f"models.{role}": place for role, place in recipe.models if place}
+    try:
+        for role, place in recipe.models:
+            _ = place and hub.locate(place, hub.LAYOUTS[role], download=False)
+        hub.locate_file(str(recipe.presets["fast"].lora), download=False)
+        return recipe, "real"
+    except UserError:
+        named["presets.fast.lora"] = recipe.presets["fast"].lora
+    if not snapshot(cache, named["presets.fast.lora"]).exists():
+        subprocess.run([sys.executable, "-m", "benchmarks.real_models", cache, name], check=True)
+    return load_recipe(name, [f"{k}={snapshot(cache, v)}" for k, v in named.items()]), "random"
+
+
+def plain_usages(recipe: Recipe, side: int, batch: int, fitted: int) -> dict[str, Usage]:
+    plain, (content, style) = Plain(recipe), (square(path, side) for path in PHOTOS[:2])
+    images = [square(path, recipe.resolution) for path in PHOTOS[: max(batch, fitted)]]
+    usages = {"triplets": timed(lambda: plain.render(content, PROMPT))}
+    usages["extractor"] = timed(lambda: plain.fit_projector(images[:fitted]), fitted)
+    plain.add_ip_adapter()
+    usages["sampling"] = timed(lambda: plain.stylize(content, style))
+    optimiser, steps = plain.optimiser(), 10 if ON_GPU else 2
+    plain.train_step(images[:batch], optimiser)
+    with measured(steps * batch) as usages["training"]:
+        for _ in range(steps):
+            plain.train_step(images[:batch], optimiser)
+    return usages
+
+
+def benchmark(recipe: Recipe, folder: Path) -> tuple[list[Row], dict[str, float]]:
+    side, batch, fitted = (
+        (recipe.resolution, recipe.trainer.batch_size, 64) if ON_GPU else (256, 1, 6)
+    )
+    unit = estimates.measure_models(recipe)
+    sampled = estimates.measure_models(recipe.model_copy(update={"resolution": side}))
+    plain = plain_usages(recipe, side, batch, fitted)
+    gc.collect()
+    ours = Ours(recipe, folder, batch)
+    encoding, cached_bytes = ours.encoding()
+    extraction = ours.extraction([square(path, recipe.resolution) for path in PHOTOS[:fitted]])
+    training, waited = ours.training()
+    loader, rendering = ours.loader_rate(), ours.rendering(side, PROMPT)
+    sampling = ours.sampling(*(square(path, side) for path in PHOTOS[:2]))
+
+    def rows() -> Iterator[tuple[str, str, str, Usage, Usage, float]]:
+        usual = "live encoders, diffusers' IP-Adapter processors"
+        yield (
+            "training",
+            f"training, {recipe.resolution} px",
+            usual,
+            training,
+            plain["training"],
+            unit.training,
+        )
+        presets = {
+            "paper": recipe.presets["paper"],
+            "default": recipe.sampling,
+            "fast": recipe.presets["fast"],
+        }
+        for name, preset in presets.items():
+            cost = estimates.sampling_cost(sampled, preset, twins=True) + 3 * sampled.clip
+            work = f"sampling, {name}, {side} px"
+            yield name, work, PIPELINE, sampling[name], plain["sampling"], cost
+            if name == "default":
+                yield "styleid", work, "StyleID", sampling[name], sampling["styleid"], cost
+        cost = estimates.sampling_cost(sampled, recipe.triplets.sampling, recipe.triplets.denoise)
+        alone = "one at a time, 50 steps"
+        yield (
+            "triplets",
+            f"triplets, {side} px",
+            alone,
+            rendering,
+            plain["triplets"],
+            cost + sampled.encoding,
+        )
+        yield (
+            "extractor",
+            "extractor",
+            "10 live epochs",
+            extraction,
+            plain["extractor"],
+            2 * unit.clip,
+        )
+
+    images = recipe.curate.limit or 0
+    return [Row(*row, TARGETS[name][ON_GPU]) for name, *row in rows()], {
+        "loader_samples_per_second": loader,
+        "data_wait": waited,
+        "cache_seconds_per_image": encoding.seconds,
+        "cache_bytes_per_image": cached_bytes,
+        "passes_at_which_the_cache_pays": encoding.seconds
+        / (plain["training"].seconds - training.seconds),
+        "recipe_operations_over_plain": estimates.share_of_plain(recipe, unit, images),
+    }
+
+
+def hardware() -> str:
+    if ON_GPU:
+        return torch.cuda.get_device_name()
+    (name, *_) = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=["sd15", "sdxl"] if ON_GPU else ["sd15"])
+    parser.add_argument("--models", type=Path, help="keep the random weights in this folder")
+    arguments, peak = parser.parse_args(), matrix_peak()
+    results: dict[str, Any] = {"version": 1, "hardware": hardware(), "torch": torch.__version__}
+    results |= {"precision": str(DTYPE), "matrix_peak": peak}
+    lines = ["| work | baseline | seconds | ratio | target | GB | of peak |", "|---" * 7 + "|"]
+    notes = [
+        f"{hardware()}; {DTYPE} on {DEVICE.type}; {peak / 1e9:,.0f} GFLOP/s in a matrix product"
+    ]
+    for name in arguments.recipes:
+        with tempfile.TemporaryDirectory() as folder:
+            recipe, weights = with_models(name, arguments.models or Path(folder) / "models")
+            rows, figures = benchmark(recipe, Path(folder))
+        for row in rows:
+            lines.append(
+                f"| {name} {row.work} | {row.baseline} | {row.ours.seconds:.3g} / "
+                f"{row.theirs.seconds:.3g} | {row.ratio:.2f} | {row.target} | "
+                f"{row.ours.gigabytes:.1f} / {row.theirs.gigabytes:.1f} | "
+                f"{row.operations / row.ours.seconds / peak:.0%} |"
+            )
+        notes += [f"{name}, {weights} weights: {key} {value:.4g}" for key, value in figures.items()]
+        results[name] = {
+            "weights": weights,
+            "rows": [asdict(r) | {"ratio": r.ratio} for r in rows],
+        } | figures
+        write_json(RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', hardware().lower())}.json", results)
+    print(*lines, "", "Seconds and GB are ours / the baseline's.", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
