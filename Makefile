@@ -43,7 +43,7 @@ bench-waits bench-traffic: bench-%: $(INSTALLED)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.speed sd15
+	$(BIN)/python -m benchmarks.speed sd15 --eager
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

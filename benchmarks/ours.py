@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -117,7 +118,9 @@ class Ours:
         unit = triplets.Unit("timed", RENDERINGS, "warm", samples)
         return timed(lambda: renderer.render(unit), len(samples))
 
-    def sampling(self, content: Image.Image, style: Image.Image) -> dict[str, Usage]:
+    def sampling(
+        self, content: Image.Image, style: Image.Image, compiled: bool
+    ) -> dict[str, Usage]:
         """Each preset, and StyleID on the same backbone. Nothing is reused between calls."""
         pipe = SCAdapterPipeline.from_pretrained(self.run / "export")
         pipe.set_progress_bar_config(disable=True)
@@ -128,10 +131,12 @@ class Ours:
             method.transfer(method.invert(to_tensor(content), as_style=False), inverted)
 
         results["styleid"] = timed(styleid)
+        if compiled:
+            pipe.compile()
         for name in ("paper", "default", "fast"):
             # One small step loads the ControlNet and the LoRA.
             pipe(content, style, preset=name, num_inference_steps=1, resolution=64)
             results[name] = timed(
-                lambda n=name: pipe(content, style, preset=n, resolution=content.width)
-            )  # type: ignore[misc]
+                partial(pipe, content, style, preset=name, resolution=content.width)
+            )
         return results

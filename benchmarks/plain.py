@@ -69,6 +69,12 @@ class Plain:
         self.clip = clip.visual.eval().requires_grad_(False).to(DEVICE, DTYPE)
         self.recipe = recipe
 
+    def warm_up(self) -> None:
+        """Reads every weight once, as ours has by the time that it is timed."""
+        blank = Image.new("RGB", (64, 64))
+        self.pipe("", image=blank, num_inference_steps=1)
+        self.encode([blank])
+
     def add_ip_adapter(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "ip-adapter.safetensors"
@@ -126,21 +132,24 @@ class Plain:
             weight.requires_grad_(True).data = weight.data.float()
         return torch.optim.AdamW(trained, 1e-4)
 
-    def train_step(self, images: Sequence[Image.Image], optimiser: torch.optim.Optimizer) -> None:
+    @torch.no_grad()
+    def encode(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
         """The images are decoded already, as a loader's workers would have them."""
-        pipe, count = self.pipe, len(images)
+        vae, pixels = self.pipe.vae, torch.stack(list(map(to_tensor, images))).to(DEVICE, DTYPE)
+        latents = vae.encode(pixels * 2 - 1).latent_dist.sample() * vae.config.scaling_factor
+        return latents, self.clip(self.seen(images)) - self.clip(self.seen(images, grey=True))
+
+    def train_step(self, images: Sequence[Image.Image], optimiser: torch.optim.Optimizer) -> None:
+        pipe, count, (latents, style) = self.pipe, len(images), self.encode(images)
+        options = {
+            "device": DEVICE,
+            "num_images_per_prompt": 1,
+            "do_classifier_free_guidance": False,
+        }
         with torch.no_grad():
-            pixels = torch.stack(list(map(to_tensor, images))).to(DEVICE, DTYPE) * 2 - 1
-            latents = pipe.vae.encode(pixels).latent_dist.sample() * pipe.vae.config.scaling_factor
-            style = self.clip(self.seen(images)) - self.clip(self.seen(images, grey=True))
-            text = pipe.encode_prompt(
-                ["a photo"] * count,
-                device=DEVICE,
-                num_images_per_prompt=1,
-                do_classifier_free_guidance=False,
-            )
+            text = pipe.encode_prompt(["a photo"] * count, **options)
         noise, timesteps = torch.randn_like(latents), torch.randint(1000, (count,), device=DEVICE)
-        added = {"image_embeds": [style[:, None]]}
+        added: dict[str, Any] = {"image_embeds": [style[:, None]]}
         if pipe.unet.config.addition_embed_type:
             added |= {"text_embeds": text[2], "time_ids": latents.new_zeros(count, 6)}
         noisy = pipe.scheduler.add_noise(latents, noise, timesteps)

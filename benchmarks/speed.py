@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,15 +28,15 @@ from scadapter.pipelines.evaluation.scoring import square
 RESULTS = Path(__file__).parent / "results"
 PROMPT = "an oil painting"
 PIPELINE = "diffusers' ControlNet pipeline with an IP-Adapter, 50 steps"
-# On a CPU, and on an H100.
-TARGETS = {
-    "training": (2, 3),
-    "paper": (1.15, 1.8),
-    "default": (3, 5),
-    "fast": (10, 15),
-    "styleid": (3, 8),
-    "triplets": (3, 6),
-    "extractor": (5, 5),
+# The work, its baseline, and the target ratios on a CPU and on an H100.
+JOBS: dict[str, tuple[str, str, float, float]] = {
+    "training": ("training, {full} px", "live encoders, diffusers' IP-Adapter processors", 2, 3),
+    "paper": ("sampling, `paper`, {side} px", PIPELINE, 1.15, 1.8),
+    "default": ("sampling, `default`", "the same", 3, 5),
+    "fast": ("sampling, `fast`", "the same", 10, 15),
+    "styleid": ("sampling, `default`", "StyleID, with its two inversions", 3, 8),
+    "triplets": ("triplets, {side} px", "one at a time through diffusers, 50 steps", 3, 6),
+    "extractor": ("extractor, with encoding", "targets once, then 10 live epochs", 5, 5),
 }
 
 
@@ -60,8 +59,10 @@ def with_models(name: str, cache: Path) -> tuple[Recipe, str]:
 def plain_usages(recipe: Recipe, side: int, batch: int, fitted: int) -> dict[str, Usage]:
     plain, (content, style) = Plain(recipe), (square(path, side) for path in PHOTOS[:2])
     images = [square(path, recipe.resolution) for path in PHOTOS[: max(batch, fitted)]]
+    plain.warm_up()
     usages = {"triplets": timed(lambda: plain.render(content, PROMPT))}
     usages["extractor"] = timed(lambda: plain.fit_projector(images[:fitted]), fitted)
+    usages["encoding"] = timed(lambda: plain.encode(images[:batch]), batch)
     plain.add_ip_adapter()
     usages["sampling"] = timed(lambda: plain.stylize(content, style))
     optimiser, steps = plain.optimiser(), 10 if ON_GPU else 2
@@ -72,7 +73,7 @@ def plain_usages(recipe: Recipe, side: int, batch: int, fitted: int) -> dict[str
     return usages
 
 
-def benchmark(recipe: Recipe, folder: Path) -> tuple[list[Row], dict[str, float]]:
+def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], dict[str, float]]:
     side, batch, fitted = (
         (recipe.resolution, recipe.trainer.batch_size, 64) if ON_GPU else (256, 1, 6)
     )
@@ -85,56 +86,39 @@ def benchmark(recipe: Recipe, folder: Path) -> tuple[list[Row], dict[str, float]
     extraction = ours.extraction([square(path, recipe.resolution) for path in PHOTOS[:fitted]])
     training, waited = ours.training()
     loader, rendering = ours.loader_rate(), ours.rendering(side, PROMPT)
-    sampling = ours.sampling(*(square(path, side) for path in PHOTOS[:2]))
+    sampling = ours.sampling(square(PHOTOS[0], side), square(PHOTOS[1], side), compiled)
 
-    def rows() -> Iterator[tuple[str, str, str, Usage, Usage, float]]:
-        usual = "live encoders, diffusers' IP-Adapter processors"
-        yield (
-            "training",
-            f"training, {recipe.resolution} px",
-            usual,
-            training,
-            plain["training"],
-            unit.training,
-        )
-        presets = {
-            "paper": recipe.presets["paper"],
-            "default": recipe.sampling,
-            "fast": recipe.presets["fast"],
-        }
-        for name, preset in presets.items():
-            cost = estimates.sampling_cost(sampled, preset, twins=True) + 3 * sampled.clip
-            work = f"sampling, {name}, {side} px"
-            yield name, work, PIPELINE, sampling[name], plain["sampling"], cost
-            if name == "default":
-                yield "styleid", work, "StyleID", sampling[name], sampling["styleid"], cost
-        cost = estimates.sampling_cost(sampled, recipe.triplets.sampling, recipe.triplets.denoise)
-        alone = "one at a time, 50 steps"
-        yield (
-            "triplets",
-            f"triplets, {side} px",
-            alone,
-            rendering,
-            plain["triplets"],
-            cost + sampled.encoding,
-        )
-        yield (
-            "extractor",
-            "extractor",
-            "10 live epochs",
-            extraction,
-            plain["extractor"],
-            2 * unit.clip,
+    presets, triplets = recipe.presets | {"default": recipe.sampling}, recipe.triplets
+
+    def row(name: str, ours: Usage, theirs: Usage, operations: float) -> Row:
+        work, baseline, *targets = JOBS[name]
+        return Row(
+            work.format(side=side, full=recipe.resolution),
+            baseline,
+            ours,
+            theirs,
+            operations,
+            targets[ON_GPU],
         )
 
+    def cost(preset: str) -> float:
+        return estimates.sampling_cost(sampled, presets[preset], twins=True) + 3 * sampled.clip
+
+    rendered = estimates.sampling_cost(sampled, triplets.sampling, triplets.denoise)
+    rows = [
+        row("training", training, plain["training"], unit.training),
+        *(row(n, sampling[n], plain["sampling"], cost(n)) for n in ("paper", "default", "fast")),
+        row("styleid", sampling["default"], sampling["styleid"], cost("default")),
+        row("triplets", rendering, plain["triplets"], rendered + sampled.encoding),
+        row("extractor", extraction, plain["extractor"], 2 * unit.clip),
+    ]
     images = recipe.curate.limit or 0
-    return [Row(*row, TARGETS[name][ON_GPU]) for name, *row in rows()], {
+    return rows, {
         "loader_samples_per_second": loader,
         "data_wait": waited,
         "cache_seconds_per_image": encoding.seconds,
         "cache_bytes_per_image": cached_bytes,
-        "passes_at_which_the_cache_pays": encoding.seconds
-        / (plain["training"].seconds - training.seconds),
+        "passes_at_which_the_cache_pays": encoding.seconds / plain["encoding"].seconds,
         "recipe_operations_over_plain": estimates.share_of_plain(recipe, unit, images),
     }
 
@@ -150,6 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=["sd15", "sdxl"] if ON_GPU else ["sd15"])
     parser.add_argument("--models", type=Path, help="keep the random weights in this folder")
+    parser.add_argument("--eager", action="store_true", help="on a GPU, sample without compiling")
     arguments, peak = parser.parse_args(), matrix_peak()
     results: dict[str, Any] = {"version": 1, "hardware": hardware(), "torch": torch.__version__}
     results |= {"precision": str(DTYPE), "matrix_peak": peak}
@@ -160,7 +145,7 @@ def main() -> None:
     for name in arguments.recipes:
         with tempfile.TemporaryDirectory() as folder:
             recipe, weights = with_models(name, arguments.models or Path(folder) / "models")
-            rows, figures = benchmark(recipe, Path(folder))
+            rows, figures = benchmark(recipe, Path(folder), ON_GPU and not arguments.eager)
         for row in rows:
             lines.append(
                 f"| {name} {row.work} | {row.baseline} | {row.ours.seconds:.3g} / "

@@ -1,6 +1,6 @@
 """The trained part: two tokenizers, and key and value weights for content and style (Fig. 3)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
 from scadapter.configs.schema import Block, Network
-from scadapter.models.attention import ImagePrompt, KeyValue, install_injection
+from scadapter.models.attention import ImagePrompt, KeyValue, install_injection, remove_injection
 from scadapter.models.csadain import csadain
 from scadapter.models.extractors import Extractors, Features
 from scadapter.models.steering import StyleAdapter, Wish
@@ -116,15 +116,20 @@ class Projections(nn.Module):
 class PromptAdapter(StyleAdapter):
     """An adapter whose `forward` turns a `Condition` into keys and values for cross-attention."""
 
-    def attach(self, unet: UNet2DConditionModel) -> Callable[[], None]:
-        return install_injection(unet)
+    def attach(self, unet: UNet2DConditionModel) -> None:
+        install_injection(unet)
+
+    def detach(self, unet: UNet2DConditionModel) -> None:
+        remove_injection(unet)
 
     def steer(self, wish: Wish, guided: bool) -> dict[str, Any]:
         condition = Condition.wished(wish)
         prompt = self(condition.for_guidance() if guided else condition)
-        return prompt._replace(
-            content_strength=wish.content_strength, style_strength=wish.style_strength
-        ).as_kwargs()
+        content, style = (
+            float(strength) if strength in (0, 1) else condition.omega.new_tensor(strength)
+            for strength in (wish.content_strength, wish.style_strength)
+        )
+        return prompt._replace(content_strength=content, style_strength=style).as_kwargs()
 
 
 class Adapter(PromptAdapter):
@@ -145,6 +150,7 @@ class Adapter(PromptAdapter):
             condition.weights,
             self.style_tokenizer(condition.own_style),
             condition.omega,
+            fade=True,
         )
         content = self.content_tokenizer(condition.content)
         return ImagePrompt(self.content(content), self.style(style), kvs=self.kvs)

@@ -1,6 +1,5 @@
 """How image tokens enter the UNet: a second cross-attention for content, KVS for style."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from scadapter.configs.errors import UserError
+
+Strength = float | Tensor  # As a tensor it is above 0, and a compiled UNet takes any such value.
 
 
 class KeyValue(NamedTuple):
@@ -29,13 +30,17 @@ class ImagePrompt(NamedTuple):
 
     content: dict[str, KeyValue]
     style: dict[str, KeyValue]
-    content_strength: float = 1.0
-    style_strength: float = 1.0
+    content_strength: Strength = 1.0
+    style_strength: Strength = 1.0
     kvs: bool = True  # Without it, style gets a cross-attention of its own, as content does.
 
     def as_kwargs(self) -> dict[str, Any]:
         """For diffusers' `cross_attention_kwargs`."""
         return {"image_prompt": self}
+
+
+def _is(strength: Strength, value: float) -> bool:
+    return not isinstance(strength, Tensor) and strength == value
 
 
 def attend(query: Tensor, pair: KeyValue, heads: int, bias: Tensor | None = None) -> Tensor:
@@ -47,7 +52,7 @@ def attend(query: Tensor, pair: KeyValue, heads: int, bias: Tensor | None = None
 
 
 def kvs_attention(
-    query: Tensor, text: KeyValue, style: KeyValue, heads: int, strength: float = 1.0
+    query: Tensor, text: KeyValue, style: KeyValue, heads: int, strength: Strength = 1.0
 ) -> Tensor:
     """Eq. 6-8: one softmax over the text's keys and the style's.
 
@@ -56,9 +61,9 @@ def kvs_attention(
     """
     joined = KeyValue(*(torch.cat([t, s.to(t)], 1) for t, s in zip(text, style, strict=True)))
     bias = None
-    if strength != 1:
+    if not _is(strength, 1):
         bias = query.new_zeros(1, 1, 1, joined.key.shape[1])
-        bias[..., text.key.shape[1] :] = math.log(strength)
+        bias[..., text.key.shape[1] :] = torch.as_tensor(strength).log()
     return attend(query, joined, heads, bias)
 
 
@@ -67,7 +72,7 @@ class Injection:
 
     def __init__(self, layer: str, stock: Callable[..., Tensor] | None = None) -> None:
         self.layer = layer
-        self._stock = stock or AttnProcessor2_0()
+        self.stock = stock or AttnProcessor2_0()
 
     def __call__(
         self,
@@ -78,10 +83,10 @@ class Injection:
         image_prompt: ImagePrompt | None = None,
     ) -> Tensor:
         prompt = image_prompt or ImagePrompt({}, {})
-        content = prompt.content.get(self.layer) if prompt.content_strength else None
-        style = prompt.style.get(self.layer) if prompt.style_strength else None
+        content = None if _is(prompt.content_strength, 0) else prompt.content.get(self.layer)
+        style = None if _is(prompt.style_strength, 0) else prompt.style.get(self.layer)
         if not content and not style:
-            return self._stock(attn, hidden_states, encoder_hidden_states, attention_mask)
+            return self.stock(attn, hidden_states, encoder_hidden_states, attention_mask)
         content, style = (pair and pair.for_batch(len(hidden_states)) for pair in (content, style))
         query = attn.to_q(hidden_states)  # Eq. 5
         text = KeyValue(attn.to_k(encoder_hidden_states), attn.to_v(encoder_hidden_states))
@@ -96,15 +101,25 @@ class Injection:
         return attn.to_out[1](attn.to_out[0](result))
 
 
-def install_injection(unet: UNet2DConditionModel) -> Callable[[], None]:
-    """Returns a function that puts the earlier processors back.
+def install_injection(unet: UNet2DConditionModel) -> None:
+    """Around each layer's own processor, unless it is there already.
 
     Self-attention layers get one too, because diffusers hands them the same arguments.
     """
-    earlier = unet.attn_processors
-    if any(isinstance(processor, torch.nn.Module) for processor in earlier.values()):
+    layers = _attention_layers(unet)
+    if any(isinstance(layer.processor, torch.nn.Module) for layer in layers.values()):
         raise UserError("This UNet has an IP-Adapter. Call unload_ip_adapter() first.")
-    unet.set_attn_processor(
-        {name: Injection(name.removesuffix(".processor"), own) for name, own in earlier.items()}
-    )
-    return lambda: unet.set_attn_processor(dict(earlier))
+    for name, layer in layers.items():
+        if not isinstance(layer.processor, Injection):
+            layer.set_processor(Injection(name, layer.processor))
+
+
+def remove_injection(unet: UNet2DConditionModel) -> None:
+    for layer in _attention_layers(unet).values():
+        if isinstance(layer.processor, Injection):
+            layer.set_processor(layer.processor.stock)
+
+
+def _attention_layers(unet: UNet2DConditionModel) -> dict[str, Attention]:
+    modules = getattr(unet, "_orig_mod", unet).named_modules()  # Inside torch.compile's wrapper.
+    return {name: module for name, module in modules if isinstance(module, Attention)}

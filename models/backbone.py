@@ -105,6 +105,10 @@ def load_backbone(
     return Backbone(pipe, models)
 
 
+def allow_many_shapes() -> None:
+    torch._dynamo.config.recompile_limit = max(_SHAPES, torch._dynamo.config.recompile_limit)
+
+
 def assemble(parts: dict[str, Any], zero_empty_prompt: bool) -> Any:
     """The plain text-to-image pipeline around models that are loaded already."""
     settings = {"force_zeros_for_empty_prompt": zero_empty_prompt}
@@ -186,21 +190,31 @@ class Backbone:
     def compile_training(self, **options: Any) -> None:
         """For passes with gradients alone: the shapes of validation would each compile again."""
         torch._dynamo.config.optimize_ddp = False  # The graph holds no trained weight to split at.
-        torch._dynamo.config.recompile_limit = _SHAPES
+        allow_many_shapes()
         self._training_unet = torch.compile(self.unet, fullgraph=True, dynamic=False, **options)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's mean, scaled for the UNet, in fp32."""
-        vae = self.pipe.vae
-        posterior = vae.encode((pixels * 2 - 1).to(self.device, vae.dtype)).latent_dist
+        with self._safe_vae() as vae:
+            posterior = vae.encode((pixels * 2 - 1).to(self.device, vae.dtype)).latent_dist
         return posterior.mean.float() * vae.config.scaling_factor
 
     def decode(self, latents: Tensor) -> Tensor:
-        """Pixels in fp32, not clamped, so that gradients pass."""
+        """Pixels in fp32, not clamped."""
+        with self._safe_vae() as vae:
+            decoded = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample
+        return decoded.float() / 2 + 0.5
+
+    @contextmanager
+    def _safe_vae(self) -> Iterator[AutoencoderKL]:
+        """SDXL's own overflows in fp16, and says so in its config."""
         vae = self.pipe.vae
-        return (
-            vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample.float() / 2 + 0.5
-        )
+        widen = self.is_xl and vae.dtype == torch.float16 and vae.config.force_upcast
+        try:
+            yield vae.float() if widen else vae
+        finally:
+            if widen:
+                vae.half()
 
     def predict(
         self,
@@ -233,4 +247,5 @@ class Backbone:
                         f"{self.models.backbone}. Change models.{control}."
                     )
             self._controlnets[control] = network
-        return self._controlnets[control].to(self.device, self.dtype)
+        network = self._controlnets[control].to(self.device)
+        return network if network.dtype == self.dtype else network.to(self.dtype)

@@ -3,6 +3,9 @@
 from torch import Tensor
 
 EPSILON = 1e-5
+# Eq. 2 keeps the reference's normalised tokens at any omega, and with them much of its look. Below
+# the weakest strength that the triplets have, `fade` lets them give way to the content's own.
+FADE_BELOW = 0.4
 
 
 def statistics(tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -11,7 +14,9 @@ def statistics(tokens: Tensor) -> tuple[Tensor, Tensor]:
     return tokens.mean(-2, keepdim=True), (variance + EPSILON).sqrt()
 
 
-def csadain(references: Tensor, weights: Tensor, own: Tensor, omega: Tensor) -> Tensor:
+def csadain(
+    references: Tensor, weights: Tensor, own: Tensor, omega: Tensor, fade: bool = False
+) -> Tensor:
     """Eq. 2-4, on style tokens: S1 is `references` and S2 the content image's `own` style.
 
     `references` is (B, R, tokens, width), with `weights` (B, R) that sum to 1. `own` is
@@ -25,6 +30,9 @@ def csadain(references: Tensor, weights: Tensor, own: Tensor, omega: Tensor) -> 
     )
     own_mean, own_spread = statistics(own)
     omega = omega[:, None, None]
+    if fade:
+        kept = (omega / FADE_BELOW).clamp(max=1)
+        normalised = ((own - own_mean) / own_spread).lerp(normalised, kept)
     mean = omega * mean + (1 - omega) * own_mean  # Eq. 3
     spread = omega * spread + (1 - omega) * own_spread  # Eq. 4
     return spread * normalised + mean  # Eq. 2

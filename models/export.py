@@ -45,8 +45,9 @@ def write_export(
 ) -> None:
     from safetensors.torch import save
 
-    if (folder / CONFIG).exists() and not (folder / WEIGHTS).exists():
-        raise UserError(f"{folder} holds another model's {CONFIG}. Save to a folder of its own.")
+    for name in () if (folder / WEIGHTS).exists() else (CONFIG, *card):
+        if (folder / name).exists():
+            raise UserError(f"{folder} has a {name} of its own. Save to another folder.")
     tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
     # safetensors' own writer would make a file that only its owner can read.
     write_bytes(folder / WEIGHTS, save(tensors, {"format": "pt"}))
@@ -56,6 +57,12 @@ def write_export(
 
 
 def check_shareable(config: ExportConfig) -> None:
+    for name, preset in config.all_presets.items():
+        if preset.lora and preset.lora.startswith("/"):
+            raise UserError(
+                f"The preset {name} names its LoRA by a path, which others do not have. Put a hub "
+                f"id in its place in {CONFIG}."
+            )
     for role, location in config.models.model_dump().items():
         if location and location.startswith("/"):
             raise UserError(

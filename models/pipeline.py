@@ -1,7 +1,7 @@
 """Style transfer with an exported adapter, as a diffusers pipeline."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput
+from huggingface_hub import HfApi, snapshot_download
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import ExportConfig, read_config
@@ -16,7 +17,7 @@ from scadapter.configs.schema import Preset
 from scadapter.data.grouping import in_batches
 from scadapter.data.pixels import to_tensor
 from scadapter.models import export
-from scadapter.models.backbone import Backbone, assemble, load_backbone
+from scadapter.models.backbone import Backbone, allow_many_shapes, assemble, load_backbone
 from scadapter.models.controls import Controls, normalised
 from scadapter.models.few_steps import remove_few_step_loras
 from scadapter.models.masks import Callback
@@ -29,6 +30,7 @@ from scadapter.models.steering import ImageEncoder, StyleAdapter
 from scadapter.models.transfer import Row, Transfer
 
 Given = Source | Picture
+_HUB_OPTIONS = {"token", "cache_dir", "local_files_only", "force_download"}  # For the export.
 _BASE = ("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2", "unet", "scheduler")
 
 
@@ -65,7 +67,8 @@ class SCAdapterPipeline(DiffusionPipeline):
         self._own_scheduler = scheduler
         self._controlnets: dict[str, Any] = {}  # Loaded when a preset first asks for one.
         self._card: dict[str, bytes] = {}
-        self._detach: Callable[[], None] | None = adapter.attach(unet)
+        self._loaded = True
+        adapter.attach(unet)
 
     @classmethod
     def from_pretrained(
@@ -76,6 +79,7 @@ class SCAdapterPipeline(DiffusionPipeline):
         *,
         torch_dtype: torch.dtype | None = None,
         revision: str | None = None,
+        use_safetensors: bool = True,  # An export has no other form.
         **models: Any,
     ) -> Self:
         """Load an export, by folder or hub id, and the frozen models that it names.
@@ -83,7 +87,11 @@ class SCAdapterPipeline(DiffusionPipeline):
         They go to the GPU if there is one. `backbone=`, `clip=`, `vae=`, `canny=` and `tile=`
         name other copies of those models.
         """
-        path = export.locate_export(f"{folder}@{revision}" if revision else folder)
+        hub_options = {key: models.pop(key) for key in _HUB_OPTIONS & models.keys()}
+        if hub_options and not Path(folder).is_dir():
+            folder = Path(snapshot_download(str(folder), revision=revision, **hub_options))
+        is_id = revision and not Path(folder).is_dir()
+        path = export.locate_export(f"{folder}@{revision}" if is_id else folder)
         settings = read_config(path).with_models(models)
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         dtype = dtype or torch_dtype or choose_dtype("auto", device)
@@ -114,10 +122,9 @@ class SCAdapterPipeline(DiffusionPipeline):
 
     def unload(self) -> None:
         """Take the adapter out of the UNet."""
-        if self._detach:
-            self._detach()
-            remove_few_step_loras(self.backbone.pipe)
-        self._detach = None
+        self.adapter.detach(self.unet)
+        remove_few_step_loras(self.backbone.pipe)
+        self._loaded = False
 
     def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
         """Write an export. It names the frozen models, and does not hold them."""
@@ -137,8 +144,6 @@ class SCAdapterPipeline(DiffusionPipeline):
         create_pr: bool = False,
     ) -> Any:
         """Upload the export with its own model card, which diffusers' method would replace."""
-        from huggingface_hub import HfApi
-
         export.check_shareable(self.settings)
         api = HfApi(token=token)
         with tempfile.TemporaryDirectory() as folder:
@@ -163,7 +168,8 @@ class SCAdapterPipeline(DiffusionPipeline):
 
     def compile(self, **options: Any) -> None:
         """Compile the UNet with `torch.compile`. The first picture of each size takes minutes."""
-        self.unet.compile(**{"fullgraph": True} | options)
+        allow_many_shapes()
+        self.unet.compile(**options)
 
     @property
     def backbone(self) -> Backbone:
@@ -256,8 +262,9 @@ class SCAdapterPipeline(DiffusionPipeline):
         return transfer.steer(rows, guided)
 
     def _plan(self, arguments: dict[str, Any]) -> tuple[list[Row], Transfer]:
-        if not self._detach:
+        if not self._loaded:
             raise UserError("The adapter has been unloaded. Load it again with from_pipe.")
+        self.adapter.attach(self.unet)  # Attention slicing and the like replace its processors.
         controls = Controls(**{one.name: arguments[one.name] for one in fields(Controls)})
         preset: Preset = controls.applied_to(self.settings.preset(controls.preset))
         # A few-step LoRA has been distilled for its own scheduler.

@@ -20,9 +20,12 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 @contextmanager
 def tensor_cores(device: torch.device) -> Iterator[None]:
     """Let a GPU multiply fp32 matrices in TF32, as by default it convolves them."""
-    earlier = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else earlier)
+    if device.type != "cuda":
+        yield
+        return
+    products = torch.backends.cuda.matmul
+    earlier, products.fp32_precision = products.fp32_precision, "tf32"
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(earlier)
+        products.fp32_precision = earlier

@@ -21,7 +21,15 @@ from scadapter.models.backbone import Backbone, Text
 from scadapter.models.hints import make_hints
 from scadapter.models.shortcuts import is_compiled, sparing_controlnet, sparing_unet
 
-_SCHEDULERS = {"ddim": DDIMScheduler, "dpm++": DPMSolverMultistepScheduler, "lcm": LCMScheduler}
+# The settings are those that another scheduler's config would otherwise bring along, or lack.
+_SCHEDULERS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "ddim": (DDIMScheduler, {"clip_sample": False}),
+    "dpm++": (
+        DPMSolverMultistepScheduler,
+        {"algorithm_type": "dpmsolver++", "solver_type": "midpoint"},
+    ),
+    "lcm": (LCMScheduler, {"clip_sample": False}),
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,8 @@ def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
 
 
 def make_scheduler(name: str, config: Any) -> Any:
-    return _SCHEDULERS[name].from_config(config)
+    kind, settings = _SCHEDULERS[name]
+    return kind.from_config(config, **settings)
 
 
 @torch.no_grad()

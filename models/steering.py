@@ -1,7 +1,7 @@
 """What every method gives the pipeline: an image encoder, and an adapter that steers the UNet."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -47,8 +47,11 @@ class ImageEncoder(Float32Module):
 
 
 class StyleAdapter(Float32Module):
-    def attach(self, unet: Any) -> Callable[[], None]:
-        """Let `unet` understand what `steer` gives. Returns a function that undoes this."""
+    def attach(self, unet: Any) -> None:
+        """Let `unet` understand what `steer` gives, if it does not yet."""
+        raise NotImplementedError
+
+    def detach(self, unet: Any) -> None:
         raise NotImplementedError
 
     def steer(self, wish: Wish, guided: bool) -> dict[str, Any]:

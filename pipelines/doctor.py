@@ -14,7 +14,6 @@ from scadapter.configs.errors import UserError, explain
 from scadapter.configs.locations import STANDIN, local_path
 from scadapter.configs.schema import Recipe
 from scadapter.data import remote
-from scadapter.data.images import find_images
 from scadapter.data.sources.source import find_source
 from scadapter.models import hub
 from scadapter.models.export import locate_start
@@ -22,7 +21,7 @@ from scadapter.models.metrics import catalogue
 from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.folder import check_folder
 from scadapter.pipelines.running.graph import STAGES
-from scadapter.pipelines.running.inputs import needed_models
+from scadapter.pipelines.running.inputs import count_examples, needed_models
 from scadapter.pipelines.running.launch import count_devices
 from scadapter.pipelines.running.records import read_counts, refuse_stale, survey
 from scadapter.pipelines.running.team import Team
@@ -63,7 +62,7 @@ def examine(recipe: Recipe, run: Path, cluster: Scheduler | None) -> Iterator[Fi
         if style.lora:
             checks[f"styles.{name}"] = partial(_model, style.lora, hub.locate_file)
         if style.examples:
-            checks[f"styles.{name}"] = partial(_examples, style.examples)
+            checks[f"styles.{name}"] = partial(_examples, name, style.examples)
     if recipe.adapter.init:
         checks["adapter.init"] = partial(_model, recipe.adapter.init, locate_start)
     for name, preset in recipe.presets.items():
@@ -92,9 +91,8 @@ def _model(location: str, locate: Callable[..., Path]) -> Verdict:
     return "ok", location
 
 
-def _examples(location: str) -> Verdict:
-    count = len(find_images(local_path(location) or Path(location)))
-    return ("ok", f"{count} examples") if count else ("FAIL", f"{location} holds no images.")
+def _examples(name: str, location: str) -> Verdict:
+    return "ok", f"{count_examples(name, location)} examples"
 
 
 @dataclass

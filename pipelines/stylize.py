@@ -130,11 +130,11 @@ def _settings(request: Request) -> dict[str, Any]:
     controls = {key: value for key, value in asdict(request.controls).items() if value is not None}
     return (
         controls
-        | preset.model_dump()
+        | preset.model_dump(exclude={"lora"})
         | {"weights": request.weights, "prompt": request.prompt}
         | {"negative_prompt": request.negative_prompt, "precision": request.precision}
         | {"adapter": file_digest(request.adapter / WEIGHTS)[:16]}
-        | {"models": f"{derive_seed(config.models, config.resolution):x}"}
+        | {"models": f"{derive_seed(config.models, config.resolution, preset.lora):x}"}
     )
 
 

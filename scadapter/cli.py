@@ -66,6 +66,7 @@ def _add_ablate(parser: argparse.ArgumentParser) -> None:
     add("--variants", type=_names, default=[], metavar="A,B", help="default: all")
     add("--seeds", type=int, default=3, metavar="N", help="default: 3")
     add("--plan", metavar="FILE", help="variants of your own")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--cluster", metavar="NAME_OR_FILE", help="queue the runs as SLURM jobs")
     add("--table-only", action="store_true", help="tabulate the runs that are finished")
 
@@ -126,12 +127,17 @@ def _add_ui(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--examples", type=Path, metavar="DIR", help="content, style, content, ...")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)  # argparse wants all positionals together.
     if rest and (not hasattr(arguments, "overrides") or any(r.startswith("-") for r in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
     try:
         from scadapter.commands import dispatch
 

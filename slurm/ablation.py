@@ -4,9 +4,11 @@ import logging
 from pathlib import Path
 
 from scadapter.configs.cluster import Cluster
+from scadapter.configs.loading import dump_recipe
+from scadapter.data.files import write_bytes
 from scadapter.pipelines.evaluation.ablation import Ablation
 from scadapter.slurm.queue import call, queued_jobs
-from scadapter.slurm.scripts import table_script
+from scadapter.slurm.scripts import TABLE_RECIPE, table_script
 from scadapter.slurm.submission import Submission
 
 log = logging.getLogger(__name__)
@@ -14,14 +16,18 @@ log = logging.getLogger(__name__)
 
 def submit_ablation(ablation: Ablation, cluster: Cluster, discard_stale: bool) -> None:
     jobs: dict[tuple[Path, str], str] = {}
+    ablation.prepare()
     for trial, stages in ablation.work():
         log.info("%s:", trial.run)
-        trial.link()
+        trial.link(discard_stale)
         borrowed = [(owner.run, stage.name) for stage, owner in trial.owners.items()]
         after = [jobs[key] for key in borrowed if key in jobs]
-        submission = Submission(trial.recipe, trial.run, cluster, discard_stale, stages)
+        submission = Submission(
+            trial.recipe, trial.run, cluster, discard_stale, stages, trial.owners
+        )
         jobs |= {(trial.run, name): job for name, job in submission.submit(after[-1:]).items()}
     script, base = table_script(ablation.base.run, cluster, ablation.options), ablation.base
+    write_bytes(base.run / TABLE_RECIPE, dump_recipe(base.recipe).encode())
     for earlier in queued_jobs().get(script.job_name, {}):
         call("scancel", earlier)
     last = [job for (_, name), job in jobs.items() if name == "evaluate"]

@@ -19,6 +19,7 @@ from scadapter.slurm.queue import PARTS
 
 RECIPE = "slurm/recipe.yaml"  # What the jobs read, whatever becomes of the user's own file.
 TABLE = "table"  # The job that ends an ablation.
+TABLE_RECIPE = "slurm/ablation.yaml"
 _COMMAND = (sys.executable, "-P", "-m", "scadapter")
 
 
@@ -60,7 +61,15 @@ def stage_scripts(
 
 
 def table_script(run: Path, cluster: Cluster, options: Sequence[str]) -> Script:
-    command = [*_COMMAND, "ablate", str(run / RECIPE), "--out", str(run), "--table-only", *options]
+    command = [
+        *_COMMAND,
+        "ablate",
+        str(run / TABLE_RECIPE),
+        "--out",
+        str(run),
+        "--table-only",
+        *options,
+    ]
     text = _render(run, TABLE, "single", cluster.resources("export"), (1, 1), command)
     return Script(TABLE, job_prefix(run) + TABLE, text)
 

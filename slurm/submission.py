@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class Submission:
     cluster: Cluster
     discard_stale: bool = False
     stages: tuple[Stage, ...] = STAGES
+    borrowed: Collection[Stage] = ()  # Links to another run's stages, which its own jobs see to.
 
     @property
     def processes(self) -> int:
@@ -137,6 +138,9 @@ class Submission:
                 f"{error} The cluster file's stages.adapter sets their number."
             ) from None
         standings = survey(self.recipe, self.run, STAGES)
+        for standing in standings:
+            if standing.stage in self.borrowed and standing.folder.is_symlink():
+                standing.state = "new"
         if not self.discard_stale:
             refuse_stale(standings)
         return standings

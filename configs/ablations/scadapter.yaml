@@ -14,8 +14,9 @@ plus: {extends: plus}
 plus-adain: {extends: plus, sampling: {start: adain, denoise: 0.7}}
 
 # Baselines.
-ip-adapter: {method: ip-adapter}
-instantstyle: {method: ip-adapter, evaluate: {baseline: instantstyle}}
+ip-adapter: {method: ip-adapter, adapter: {init: null}}
+ip-adapter-plus: {extends: plus, method: ip-adapter, adapter: {init: null}}
+instantstyle: {method: ip-adapter, adapter: {init: null}, evaluate: {baseline: instantstyle}}
 styleid: {evaluate: {baseline: styleid}}
 adain: {evaluate: {baseline: adain}}
 copy: {evaluate: {baseline: copy}}

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.inception import Inception3, InceptionAux
 
+_CLASSIFIERS = ("fc1.", "fc2.", "AuxLogits1.fc.", "AuxLogits2.fc.")
+
 
 def frechet_distance(first: Tensor, second: Tensor, repeats: int = 1) -> float:
     """Between Gaussians fitted to the rows of `first`, and to those of `second` `repeats` times.
@@ -12,9 +14,11 @@ def frechet_distance(first: Tensor, second: Tensor, repeats: int = 1) -> float:
     values of AB'. That takes no matrix root, so singular covariances do no harm.
     """
 
+    both_tall = min(len(first), len(second)) > first.shape[1]
+
     def factor(rows: Tensor, times: int) -> Tensor:
         centred = (rows - rows.mean(0)) * (times / (times * len(rows) - 1)) ** 0.5
-        return torch.linalg.qr(centred, "r").R if len(rows) > rows.shape[1] else centred
+        return torch.linalg.qr(centred, "r").R if both_tall else centred
 
     first, second = first.double(), second.double()
     a, b = factor(first, 1), factor(second, repeats)
@@ -25,14 +29,13 @@ def frechet_distance(first: Tensor, second: Tensor, repeats: int = 1) -> float:
 def art_inception(weights: dict[str, Tensor]) -> nn.Module:
     """From RGB in [0, 1], neither normalised nor resized, to 2,048 features.
 
-    It is torchvision's network with two sets of heads, which are loaded only so that every key of
-    the file is accounted for.
+    It is torchvision's network with two auxiliary branches, which are loaded only so that the load
+    can be strict. The classifiers, which the published file appears to lack, play no part.
     """
     network = Inception3(aux_logits=False, init_weights=False)
-    network.fc = nn.Identity()
-    for head in "12":
-        classes = len(weights.get(f"fc{head}.bias", ())) or 1
-        network.add_module(f"fc{head}", nn.Linear(2048, classes))
-        network.add_module(f"AuxLogits{head}", InceptionAux(768, classes))
-    network.load_state_dict(weights)
+    for name in ("AuxLogits1", "AuxLogits2"):
+        network.add_module(name, InceptionAux(768, 1))
+    for name in ("fc", "AuxLogits1.fc", "AuxLogits2.fc"):
+        network.set_submodule(name, nn.Identity())
+    network.load_state_dict({k: v for k, v in weights.items() if not k.startswith(_CLASSIFIERS)})
     return network.eval().requires_grad_(False)

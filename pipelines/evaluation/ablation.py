@@ -14,7 +14,7 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.fields import Name
 from scadapter.configs.loading import change_recipe
 from scadapter.configs.schema import WITHOUT_TRAINING, Recipe
-from scadapter.pipelines.running.folder import check_folder, mark_as_run
+from scadapter.pipelines.running.folder import check_folder, discard_if_stale, mark_as_run
 from scadapter.pipelines.running.graph import STAGES, Stage
 from scadapter.pipelines.running.records import survey
 from scadapter.pipelines.running.runner import Job
@@ -41,7 +41,7 @@ class Trial:
         standings = survey(self.recipe, self.run, stages)
         return all(one.state == "finished" for one in standings if one.stage in stages)
 
-    def link(self) -> None:
+    def link(self, discard_stale: bool) -> None:
         """The links are relative, so the run's folder may be moved as a whole."""
         check_folder(self.recipe, self.run)
         mark_as_run(self.run)
@@ -50,6 +50,8 @@ class Trial:
             target = owner and Path(os.path.relpath(owner.run / stage.name, self.run))
             if folder.is_symlink() and folder.readlink() != target:
                 folder.unlink()
+            if target and discard_stale and not folder.is_symlink() and folder.exists():
+                discard_if_stale(survey(self.recipe, self.run, ())[STAGES.index(stage)])
             if target:
                 with contextlib.suppress(FileExistsError):
                     folder.symlink_to(target)
@@ -80,10 +82,16 @@ class Ablation:
             for trial, stages in self.work()
         )
 
+    def prepare(self) -> None:
+        """The recipe's own folder holds the table, even if no variant takes a stage from it."""
+        check_folder(self.base.recipe, self.base.run)
+        mark_as_run(self.base.run)
+
     def jobs(self, discard_stale: bool) -> Iterator[Job]:
         """A finished run is left alone, so that several commands may share the variants out."""
+        self.prepare()
         for trial, stages in self.work():
-            trial.link()
+            trial.link(discard_stale)
             if not trial.has_finished(stages):
                 log.info("%s:", trial.run)
                 yield Job(trial.recipe, trial.run, stages, None, discard_stale)

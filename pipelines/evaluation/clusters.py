@@ -46,7 +46,8 @@ def score_clusters(clusters: Clusters, weights: dict[str, str]) -> dict[str, Sco
 
     def statistic(metric: Callable[..., float], vectors: Tensor) -> Callable[[Tensor], float]:
         def of(rows: Tensor) -> float:
-            rows = rows.unique()  # A repeat would be its own nearest neighbour.
+            if metric is silhouette:  # A repeat would be its own nearest neighbour.
+                rows = rows.unique()
             labels = clusters.labels[rows]
             return (
                 metric(vectors[rows], labels) if 1 < len(labels.unique()) < len(rows) else torch.nan

@@ -35,11 +35,15 @@ def _row(recipe: Recipe) -> str:
     backbone = _BACKBONES.get(json.loads(config.read_bytes())["cross_attention_dim"], "other")
     if recipe.evaluate.baseline:
         return f"{backbone} {recipe.evaluate.baseline}"
+    adapter = recipe.adapter
+    preset = recipe.presets.get(recipe.evaluate.preset or "", recipe.sampling)
     departures = {
         recipe.method: recipe.method != "scadapter",
         "no-kvs": recipe.adapter.network.style_attention != "kvs",
         "no-consistency": not recipe.adapter.consistency_weight,
         "ten-styles": len(recipe.trained_looks) == 10,
+        "ours": bool(adapter.rendering_share or adapter.noise_shift != 1 or adapter.init),
+        "sampler": (preset.steps, preset.guidance, preset.start) != (50, 10, "noise"),
         recipe.extractor.content: recipe.extractor.content != "grey",
     }
     return " ".join([backbone, *(name for name, departs in departures.items() if departs)])

@@ -56,6 +56,7 @@ class _StyleIDStyler:
         self._kept: dict[Picture, Inversion] = {}
 
     def __call__(self, content: Picture, styles: Sequence[Picture], _: int) -> list[Image.Image]:
+        self._kept = {style: self._kept[style] for style in styles if style in self._kept}
         inverted = self.method.invert(content.pixels, as_style=False)
         results: list[Image.Image] = []
         for group in in_batches(styles, self.batch_size):

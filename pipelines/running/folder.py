@@ -10,9 +10,9 @@ from scadapter.configs.loading import dump_recipe, load_recipe
 from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import read_json, remove, write_bytes, write_json
-from scadapter.data.images import find_images
 from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.graph import STAGES, Stage, find_stage
+from scadapter.pipelines.running.inputs import count_examples
 from scadapter.pipelines.running.records import SETTINGS, Standing, refuse_stale
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,13 @@ def check_folder(recipe: Recipe, run: Path) -> None:
     source = local_path(recipe.curate.source)
     if source and run.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{run} is inside curate.source. Give an --out that is outside it.")
+    start = local_path(recipe.adapter.init or "")
+    if start and any(
+        start.resolve().is_relative_to(run.resolve() / stage.name) for stage in STAGES
+    ):
+        raise UserError(
+            f"adapter.init is inside {run}, which would replace it. Give another --out."
+        )
     names = (CONFIG, REPORT, *(stage.name for stage in STAGES))
     taken = [name for name in names if (run / name).exists()]
     if taken and not (run / IDENTITY).exists():
@@ -41,8 +48,8 @@ def check_inputs(recipe: Recipe, standings: list[Standing]) -> None:
         if states["curate"] == "stale":
             source.try_out(recipe.curate)
     for name, style in recipe.styles.items() if states["loras"] != "finished" else ():
-        if style.examples and not find_images(local_path(style.examples) or Path(style.examples)):
-            raise UserError(f"styles.{name}.examples: {style.examples} is not a folder of images.")
+        if style.examples:
+            count_examples(name, style.examples)
     if states["evaluate"] != "finished":
         check_protocols(recipe.evaluate)
 
@@ -98,6 +105,11 @@ def differs_from_saved(recipe: Recipe, run: Path) -> bool:
 
 def wandb_group(run: Path) -> str:
     return read_json(run / IDENTITY)["group"]
+
+
+def discard_if_stale(standing: Standing) -> None:
+    if standing.state == "stale":
+        _discard(standing)
 
 
 def _discard(standing: Standing) -> None:

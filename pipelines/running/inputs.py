@@ -10,7 +10,7 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.export import WEIGHTS
 from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Curate, Recipe
-from scadapter.data.images import walk_files
+from scadapter.data.images import find_images, walk_files
 from scadapter.data.sources.folder import source_files
 from scadapter.models import hub
 from scadapter.models.export import locate_start
@@ -26,6 +26,13 @@ def needed_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, str]:
     """Each model's location by its role, as in `models.<role>`."""
     roles = dict.fromkeys(role for stage in stages for role in stage.models)
     return {role: getattr(recipe.models, role) for role in roles if getattr(recipe.models, role)}
+
+
+def count_examples(name: str, location: str) -> int:
+    count = len(find_images(local_path(location) or Path(location)))
+    if not count:
+        raise UserError(f"styles.{name}.examples: {location} is not a folder of images.")
+    return count
 
 
 def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
@@ -74,6 +81,8 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
     if stage.name in _WARM and (path := local_path(recipe.adapter.init or "")):
         found["adapter.init"] = _digest([path / WEIGHTS if path.is_dir() else path])
     if stage.name == "evaluate":
+        if path := local_path(recipe.evaluate.clusters or ""):
+            found["evaluate.clusters"] = _digest([path], source_files)
         for name, folders in recipe.evaluate.protocols.items():
             for key, given in folders:
                 found[f"evaluate.{name}.{key}"] = _digest(

@@ -27,6 +27,7 @@ from scadapter.pipelines.evaluation.scoring import Scorer
 from scadapter.pipelines.evaluation.stylers import load_pipeline, make_styler
 from scadapter.pipelines.evaluation.timing import time_styler
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.records import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +59,11 @@ def finish(context: Context) -> dict[str, Any]:
     draw_sheets(context, protocols, pipe)
     write_report(context, scores)
     _complete_card(context, scores)
-    for name, one in scores.items():
-        if one["value"] is None:
-            log.warning("%s was not computed. %s", name, one["not_computed"])
+    if missing := [name for name, one in scores.items() if one["value"] is None]:
+        log.warning(
+            "Not computed: %s. The report says why. To score the same pictures again, delete %s.",
+            *(", ".join(missing), context.folder / MANIFEST),
+        )
     return {name: one["value"] for name, one in scores.items()}
 
 

@@ -9,7 +9,6 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from scadapter.configs.errors import UserError
 from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Style
 from scadapter.data.captions import word_pattern
@@ -86,9 +85,5 @@ def _from_folder(folder: Path, resolution: int) -> list[Example]:
         meta |= {"width": image.width, "height": image.height}
         examples.append(
             Example(image, meta | {"full_width": full_width, "full_height": full_height})
-        )
-    if not examples:
-        raise UserError(
-            f"{folder} holds no images. Set the style's `examples` to a folder that does."
         )
     return examples

@@ -25,8 +25,15 @@ def trained(tmp_path_factory):
     return folder
 
 
-def test_compiled_training_follows_eager(trained, tmp_path):
-    run(tmp_path, *ONE_GPU, "--until=adapter")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["trainer.strategy=deepspeed", "trainer.gradient_checkpointing=true"],
+        ["trainer.precision=fp16", EAGER],
+    ],
+)
+def test_compiled_and_fp16_training_follow_eager(trained, settings, tmp_path):
+    run(tmp_path, *ONE_GPU, "--until=adapter", *settings)
     ours, eager = (
         [r["loss_vanilla"] for r in read_metrics(f / "adapter/metrics.csv")]
         for f in (tmp_path, trained)

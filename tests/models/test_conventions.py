@@ -16,6 +16,7 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.locations import local_path
 from scadapter.data.pixels import to_tensor
 from scadapter.models.detail import keep_detail
+from scadapter.models.sampling import make_scheduler
 from tests.support.pictures import distance, picture
 
 CONTENT, STYLE = picture(1), picture(2)
@@ -45,7 +46,7 @@ def test_it_loads_by_hub_id_and_pushes_its_own_card(smoke, monkeypatch):
     shutil.copytree(smoke / "export", repository / "snapshots" / ("a" * 40))
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("a" * 40)
-    pipe, sent = SCAdapterPipeline.from_pretrained("lab/styler"), {}
+    pipe, sent = SCAdapterPipeline.from_pretrained("lab/styler", local_files_only=True), {}
 
     def upload(_, repo_id, folder_path, **__):
         sent[repo_id] = {path.name: path.read_bytes() for path in local_path(folder_path).iterdir()}
@@ -206,3 +207,20 @@ def test_the_photo_preset_keeps_detail_that_the_working_size_cannot_hold(pipe):
         return np.corrcoef(np.diff(result[..., 1]).ravel(), np.diff(grain[..., 0]).ravel())[0, 1]
 
     assert kept("photo") > 0.5 > 0.2 > kept("default")
+
+
+def test_slicing_attention_or_another_base_scheduler_changes_no_picture(pipe):
+    before = draw(pipe)
+    pipe.enable_attention_slicing()
+    assert distance(draw(pipe), before) < 0.02
+    mine = pipe.backbone.pipe
+    mine.scheduler = diffusers.DEISMultistepScheduler.from_config(mine.scheduler.config)
+    for name in ("dpm++", "ddim"):
+        assert not make_scheduler(name, mine.scheduler.config).config.get("clip_sample")
+
+
+def test_saving_never_replaces_a_readme_that_is_not_an_exports(smoke, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(UserError, match="of its own"):
+        SCAdapterPipeline.from_pretrained(smoke / "export").save_pretrained(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

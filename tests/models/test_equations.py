@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from scadapter.configs.schema import Triplets
 from scadapter.models.attention import ImagePrompt, Injection, KeyValue, kvs_attention
 from scadapter.models.csadain import csadain
 from scadapter.models.extractors import Extractors, Features
@@ -43,6 +44,14 @@ def test_omega_1_is_the_reference_and_omega_0_has_the_contents_statistics(seed):
     assert_close(csadain(reference, torch.ones(1, 1), own, torch.ones(1)), reference[0])
     off = csadain(reference, torch.ones(1, 1), own, torch.zeros(1))
     assert_close(torch.std_mean(off, 1), torch.std_mean(own, 1), atol=1e-3, rtol=1e-3)
+
+
+@given(seeds)
+def test_fading_makes_omega_0_the_contents_own_tokens_and_leaves_the_trained_strengths(seed):
+    given = normal(seed, 1, 1, 8, 3), torch.ones(1, 1), normal(seed + 1, 1, 8, 3)
+    assert_close(csadain(*given, torch.zeros(1), fade=True), given[2])
+    weakest = torch.tensor([min(Triplets().partial_strengths)])
+    assert_close(csadain(*given, weakest, fade=True), csadain(*given, weakest))
 
 
 @given(seeds, shares, shares)

@@ -61,6 +61,7 @@ def test_the_art_inception_loads_strictly(metric_files):
     real = {"Conv2d_1a_3x3.conv.weight", "Mixed_7c.branch_pool.bn.running_var", "fc2.bias"}
     assert {*real, "AuxLogits1.conv0.conv.weight", "AuxLogits2.fc.weight"} <= weights.keys()
     assert art_inception(weights)(torch.rand(1, 3, 80, 80)).shape == (1, 2048)
+    art_inception({key: value for key, value in weights.items() if "fc" not in key})
     with pytest.raises(RuntimeError, match="Unexpected key"):
         art_inception(weights | {"fc.weight": torch.zeros(1)})
     del weights["Mixed_6a.branch3x3.conv.weight"]

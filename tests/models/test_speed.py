@@ -121,12 +121,12 @@ def test_training_compiles_to_one_graph_for_each_bucket_and_keeps_its_gradients(
     assert backend.graphs == len({batch.draws["noise"].shape for batch in batches})
 
 
-def test_sampling_compiles_once_for_any_images_and_omega(smoke):
+def test_sampling_compiles_once_for_any_images_omega_and_strength(smoke):
     pipe, backend = SCAdapterPipeline.from_pretrained(smoke / "export"), Counting()
     eager = pipe(CONTENT, STYLE, style_strength=0.5).images[0]
-    pipe.compile(backend=backend)
+    pipe.compile(backend=backend, fullgraph=True)
     assert distance(pipe(CONTENT, STYLE, style_strength=0.5).images[0], eager) < 0.02
-    pipe(picture(3, (32, 32)), picture(4), omega=0.3, seed=2, prompt="a", style_strength=0.5)
+    pipe(picture(3, (32, 32)), picture(4), omega=0.3, seed=2, prompt="a", style_strength=0.7)
     assert backend.graphs == 1
 
 

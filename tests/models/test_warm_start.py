@@ -84,3 +84,9 @@ def test_finetune_goes_on_from_an_export_with_a_folder_for_each_style(smoke, tmp
     card = (tmp_path / "run/export/README.md").read_text()
     assert "starting weights" in card
     assert str(tmp_path) not in card
+
+
+def test_a_run_cannot_start_from_the_export_that_it_would_replace(copied):
+    message = refused(copied, f"adapter.init={copied / 'export'}", "--discard-stale")
+    assert "would replace it" in message
+    assert (copied / "export/adapter.safetensors").exists()

@@ -21,7 +21,7 @@ def test_no_variant_of_the_papers_recipe_repeats_a_stage_before_the_extractor(tm
     ablation = plan_ablation(load_recipe("sd15"), tmp_path, None, [], 3)
     made = [stage.name for _, stages in ablation.work() for stage in stages]
     assert [made.count(stage) for stage in ("curate", "loras", "triplets", "encode")] == [1] * 4
-    assert (made.count("extractor"), made.count("adapter")) == (4, 27)
+    assert (made.count("extractor"), made.count("adapter")) == (4, 30)
     ten = next(trial.recipe for trial in ablation.trials if trial.variant == "ten-styles")
     assert len(set(ten.trained_looks)) == 10
 
@@ -88,3 +88,12 @@ def test_mistakes_are_named_and_a_dry_run_writes_nothing(tmp_path):
     assert "The variant longer" in error_of(*start, f"--plan={tmp_path / 'mine.yaml'}")
     assert "copy/seed-0: evaluate\n" in cli(*start, "--dry-run")[1]
     assert not (tmp_path / "run").exists()
+
+
+def test_a_variant_that_is_edited_borrows_what_it_used_to_make(copied, tmp_path):
+    plan = tmp_path / "mine.yaml"
+    plan.write_text("mine: {extractor: {content: none}}")
+    ablate(copied, "--seeds=1", f"--plan={plan}")
+    plan.write_text("mine: {evaluate: {baseline: copy}}")
+    ablate(copied, "--seeds=1", f"--plan={plan}", "--discard-stale")
+    assert (copied / "ablation/mine/seed-0/extractor").resolve() == copied / "extractor"

@@ -156,4 +156,5 @@ def test_the_papers_figure_stands_only_beside_one_taken_the_same_way(smoke, tmp_
     assert figures() == {"artistic/artfid": 28.707}
     assert figures("adapter.network.style_attention=separate") == {"artistic/artfid": 28.887}
     assert figures("evaluate.baseline=styleid") == {"artistic/artfid": 28.801}
+    assert figures("adapter.rendering_share=0.5") == figures("evaluate.preset=default") == {}
     assert figures("method=ip-adapter") == paper_figures(load_recipe("smoke"), scores) == {}

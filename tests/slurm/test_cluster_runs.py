@@ -24,7 +24,7 @@ AWKWARD = """it's a "run" $(touch pwned) `touch pwned` #1 100%j"""
 @pytest.fixture(scope="module")
 def running():
     if reason := slurm.obstacle():
-        (pytest.fail if os.environ.get("SCADAPTER_REQUIRE_SLURM") else pytest.skip)(reason)
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     with slurm.started() as started:
         yield started
 
@@ -160,12 +160,13 @@ def test_doctor_asks_slurm_about_every_job(cluster, tmp_path):
 
 
 def test_an_ablation_waits_for_the_stages_that_it_borrows_and_ends_in_its_table(
-    cluster, untrained, smoke, tmp_path
+    cluster, copied, tmp_path
 ):
-    choices = ["--seeds=1", "--variants=full,copy", cluster_file(tmp_path)]
-    cluster.call(*SCADAPTER, "ablate", "smoke", "--out", untrained, QUIET, *choices)
+    """The steps are raised, so what it borrows is out of date until the owner's jobs have run."""
+    choices = ["--seeds=1", "--variants=full,copy", cluster_file(tmp_path), "adapter.steps=14"]
+    cluster.call(*SCADAPTER, "ablate", "smoke", "--out", copied, QUIET, *choices)
     cluster.drain()
-    assert weight_gap(untrained, smoke) < 1e-5
-    table = (untrained / "ablation/table.csv").read_text()
-    assert "full,structure" in table, logs(untrained)
+    assert steps_logged(copied / "ablation/copy/seed-0") == 14
+    table = (copied / "ablation/table.csv").read_text()
+    assert "full,structure" in table, logs(copied)
     assert "copy,structure" in table
