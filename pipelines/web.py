@@ -1,7 +1,9 @@
 """`scadapter ui`: the pipeline behind a page on this machine."""
 
 import html
+import logging
 import os
+import signal
 import socket
 import tempfile
 from collections.abc import Sequence
@@ -17,6 +19,7 @@ from scadapter.data.pixels import to_image, to_tensor
 from scadapter.models.pipeline import SCAdapterPipeline
 from scadapter.pipelines.standins import DEMO
 
+log = logging.getLogger(__name__)
 HOST = "127.0.0.1"
 REFERENCES = 3
 _MAX_UPLOAD = "200mb"
@@ -45,7 +48,11 @@ def serve(pipe: SCAdapterPipeline, port: int, examples: Sequence[Sequence[Image.
     # Uploads are readable by this user alone, and go when the server does.
     with tempfile.TemporaryDirectory(prefix="scadapter-ui-") as folder:
         os.environ["GRADIO_TEMP_DIR"] = folder
-        build_page(pipe, _saved(examples, Path(folder))).launch(
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        page = build_page(pipe, _saved(examples, Path(folder)))
+        page.launch(
+            quiet=True,
+            prevent_thread_lock=True,
             server_name=HOST,
             server_port=port,
             share=False,
@@ -57,6 +64,8 @@ def serve(pipe: SCAdapterPipeline, port: int, examples: Sequence[Sequence[Image.
             # The default theme would load its fonts from Google.
             theme=gradio.themes.Default(font=["system-ui"], font_mono=["monospace"]),
         )
+        log.info("The page is at http://%s:%d/. Ctrl-C ends it.", HOST, port)
+        page.block_thread()
 
 
 def build_page(pipe: SCAdapterPipeline, examples: list[list[str]]) -> Any:

@@ -22,7 +22,7 @@ def time_styler(styler: Styler, protocol: FolderPairs, device: torch.device) -> 
         styler(content, [style], 0)  # It returns Pillow's images, so the device has finished.
         times.append(time.perf_counter() - began)
     seconds = torch.tensor(times[1:])
-    hardware = f"{torch.get_num_threads()} CPU threads"
+    hardware = f"a CPU (threads: {torch.get_num_threads()})"
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     return score(

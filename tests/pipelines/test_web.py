@@ -18,6 +18,7 @@ def test_the_page_goes_from_uploads_to_the_pipelines_result_on_loopback_alone(sm
     picture(2).convert("CMYK").save(files[1])
     picture(3).convert("I").point(lambda value: value * 257).convert("I;16").save(files[2])
     wide = {"GRADIO_SERVER_NAME": "127.0.0.2", "GRADIO_ANALYTICS_ENABLED": "True"}
+    wide["TMPDIR"] = str(tmp_path)
     with browser.served(smoke / "export", **wide) as (process, port), browser.opened(port) as seen:
         page, elsewhere = seen
         button = page.get_by_role("button", name="Stylize")
@@ -38,6 +39,7 @@ def test_the_page_goes_from_uploads_to_the_pipelines_result_on_loopback_alone(sm
     assert shown.size == (48, 64)
     assert (elsewhere, config["analytics_enabled"]) == ([], False)
     assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+    assert not list(tmp_path.glob("scadapter-ui-*"))  # The uploads went with the server.
 
 
 def test_a_port_that_is_taken_is_named(smoke):
