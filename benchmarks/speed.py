@@ -74,9 +74,9 @@ def plain_usages(recipe: Recipe, side: int, batch: int, fitted: int) -> dict[str
 
 
 def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], dict[str, float]]:
-    side, batch, fitted = (
-        (recipe.resolution, recipe.trainer.batch_size, 64) if ON_GPU else (256, 1, 6)
-    )
+    side, batch, fitted = recipe.resolution, recipe.trainer.batch_size, 64
+    if not ON_GPU:
+        side, batch, fitted = min(side, 256), 1, 6
     unit = estimates.measure_models(recipe)
     sampled = estimates.measure_models(recipe.model_copy(update={"resolution": side}))
     plain = plain_usages(recipe, side, batch, fitted)
