@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 .PHONY: install demo test test-slurm test-trained lint wheel-check full-size faults
-.PHONY: bench bench-data bench-waits bench-traffic gpu-check
+.PHONY: bench bench-data bench-quality bench-waits bench-traffic gpu-check
 
 install: $(INSTALLED)
 
@@ -38,8 +38,8 @@ bench-data: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-waits bench-traffic: bench-%: $(INSTALLED)
-	$(BIN)/python -m benchmarks.$*
+bench-quality bench-waits bench-traffic: bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/pytest -m gpu

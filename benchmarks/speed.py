@@ -17,6 +17,7 @@ from benchmarks.measuring import DEVICE, DTYPE, ON_GPU, Row, Usage, matrix_peak,
 from benchmarks.ours import PHOTOS, Ours
 from benchmarks.plain import Plain
 from benchmarks.real_models import snapshot
+from scadapter.commands import set_up_logging
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
 from scadapter.configs.schema import Recipe
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_argument("recipes", nargs="*", default=["sd15", "sdxl"] if ON_GPU else ["sd15"])
     parser.add_argument("--models", type=Path, help="keep the random weights in this folder")
     parser.add_argument("--eager", action="store_true", help="on a GPU, sample without compiling")
+    set_up_logging()
     arguments, peak = parser.parse_args(), matrix_peak()
     results: dict[str, Any] = {"version": 1, "hardware": hardware(), "torch": torch.__version__}
     results |= {"precision": str(DTYPE), "matrix_peak": peak}

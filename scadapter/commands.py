@@ -24,7 +24,7 @@ log = logging.getLogger("scadapter")
 
 
 def dispatch(arguments: Namespace) -> int:
-    _set_up_logging()
+    set_up_logging()
     commands = (run, submit, status, doctor, prefetch, stylize, evaluate, ablate, ui)
     return {command.__name__: command for command in commands}[arguments.command](arguments)
 
@@ -241,7 +241,7 @@ def _out(arguments: Namespace) -> Path:
     return Path(os.path.abspath((arguments.out or default).expanduser()))  # noqa: PTH100
 
 
-def _set_up_logging() -> None:
+def set_up_logging() -> None:
     """Our own lines, from the first process alone, without the libraries' advice in between."""
     log.handlers, log.propagate = [logging.StreamHandler(DummyTqdmFile(sys.stderr))], False
     log.setLevel(logging.INFO if Team.from_environment().leads else logging.WARNING)
