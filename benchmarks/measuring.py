@@ -1,8 +1,11 @@
 """Time and peak memory of a piece of work, and the table's rows."""
 
 import contextlib
+import functools
 import gc
 import re
+import signal
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,12 +19,14 @@ from scadapter.pipelines.running.team import Team
 DEVICE = Team().device
 DTYPE = choose_dtype("auto", DEVICE)
 ON_GPU = DEVICE.type == "cuda"
+_PROBE = torch.ones(1280, 1280)
 
 
 @dataclass
 class Usage:
     seconds: float = 0.0  # For each item.
     gigabytes: float = 0.0
+    correction: float = 1.0  # Of the clock's seconds, for how fast the cores were meanwhile.
 
 
 @dataclass
@@ -46,17 +51,51 @@ def now() -> float:
 
 @contextlib.contextmanager
 def measured(items: int = 1) -> Iterator[Usage]:
-    """The peak includes the models that are loaded."""
+    """The peak includes the models that are loaded, and on a CPU their mapped files."""
     gc.collect()
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     else:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of resident memory.
-    usage, began = Usage(), now()
-    yield usage
-    usage.seconds = (now() - began) / items
+    usage = Usage()
+    with _probing() as probes:
+        began = now()
+        yield usage
+        elapsed = now() - began
+    if probes:
+        usage.correction = (1 - sum(probes) / elapsed) * _usual_probe() / statistics.mean(probes)
+    usage.seconds = elapsed * usage.correction / items
     resident = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     usage.gigabytes = (torch.cuda.max_memory_allocated() if ON_GPU else 1024 * int(resident)) / 1e9
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[list[float]]:
+    """The times of one fixed product, taken twice a second between the work's own operations.
+
+    Shared cores drift by a quarter within minutes, which is more than some ratios are above 1.
+    """
+    probes: list[float] = []
+    earlier = signal.signal(signal.SIGALRM, lambda *_: probes.append(_product_seconds(_PROBE)))
+    if not ON_GPU:
+        signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+    try:
+        yield probes
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
+
+
+def _product_seconds(matrix: torch.Tensor) -> float:
+    began = now()
+    matrix @ matrix
+    return now() - began
+
+
+@functools.cache
+def _usual_probe() -> float:
+    """What the probe would take at the peak."""
+    return 2 * len(_PROBE) ** 3 / matrix_peak()
 
 
 def timed(work: Callable[[], object], items: int = 1) -> Usage:
@@ -68,13 +107,9 @@ def timed(work: Callable[[], object], items: int = 1) -> Usage:
     return usage
 
 
+@functools.cache
 def matrix_peak() -> float:
     """Operations a second in the best of several large products, at the precision in use."""
     side = 8192 if ON_GPU else 2048
     matrix = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
-    times = []
-    for _ in range(12):
-        began = now()
-        matrix @ matrix
-        times.append(now() - began)
-    return 2 * side**3 / min(times)
+    return 2 * side**3 / min(_product_seconds(matrix) for _ in range(12))

@@ -87,7 +87,9 @@ class Ours:
         with measured() as usage:
             self.until("adapter")
         rows = read_metrics(self.run / "adapter" / "metrics.csv")[1:]
-        usage.seconds = 1 / statistics.median(row["samples_per_second"] for row in rows)
+        usage.seconds = usage.correction / statistics.median(
+            row["samples_per_second"] for row in rows
+        )
         self.until("export")
         shutil.rmtree(self.run / "adapter" / "checkpoints")
         return usage, statistics.median(row["data_wait"] for row in rows)
@@ -102,10 +104,13 @@ class Ours:
             torch.get_num_threads(),
         )
         torch.set_num_threads(1)  # As in a worker.
-        began = time.perf_counter()
-        count = sum(len(module.load(step, range(8)).keys) for step in range(400))
+        rates = []
+        for _ in range(5):
+            began = time.perf_counter()
+            count = sum(len(module.load(step, range(8)).keys) for step in range(400))
+            rates.append(count / (time.perf_counter() - began))
         torch.set_num_threads(threads)
-        return count / (time.perf_counter() - began)
+        return statistics.median(rates)
 
     def rendering(self, side: int, prompt: str) -> Usage:
         """The `triplets` stage's own loop, with the filter's scores and the JPEGs."""

@@ -144,7 +144,7 @@ class Shards:
 
     def _open(self, name: str, index: ShardIndex) -> BinaryIO:
         try:
-            return self._tar(name).open("rb")
+            return open(f"{self.folder}/{name}.tar", "rb", buffering=0)  # noqa: PTH123 - once a sample
         except FileNotFoundError:
             if not (self.storage.url or index.uploaded_to):
                 raise self._damaged(name, "missing") from None

@@ -167,8 +167,10 @@ class Backbone:
         options = {"padding": "max_length", "truncation": True, "return_attention_mask": False}
         ids = []
         for tokenizer in (getattr(self.pipe, name) for name in names):
-            texts = self.pipe.maybe_convert_prompt(list(prompts), tokenizer)  # Textual inversions.
-            ids.append(torch.from_numpy(np.array(tokenizer(texts, **options).input_ids)))
+            texts = list(prompts)
+            if len(tokenizer) > tokenizer.vocab_size:  # A textual inversion may be several tokens.
+                texts = self.pipe.maybe_convert_prompt(texts, tokenizer)
+            ids.append(torch.from_numpy(np.array(tokenizer(texts, **options).input_ids, np.int64)))
         # SDXL was trained with zeros, not an encoded empty string, for "no prompt".
         zeroes = self.is_xl and self.pipe.config.force_zeros_for_empty_prompt
         return Tokens(torch.stack(ids), torch.tensor([bool(p) or not zeroes for p in prompts]))
