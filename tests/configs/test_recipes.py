@@ -31,7 +31,8 @@ def test_the_papers_recipes_carry_its_settings(name, resolution):
     assert (recipe.resolution, adapter.steps, adapter.learning_rate) == (resolution, 100_000, 1e-4)
     assert (adapter.consistency_weight, adapter.consistency_probability) == (0.1, 0.3)
     assert adapter.drop_text == adapter.drop_content == adapter.drop_style == 0.05
-    assert (recipe.sampling.steps, recipe.sampling.guidance) == (50, 10)
+    scored_with = recipe.presets[recipe.evaluate.preset]
+    assert (scored_with.steps, scored_with.guidance, scored_with.start) == (50, 10, "noise")
     assert (picks.photos, picks.paintings, len(recipe.looks)) == (5000, 5000, 15)
     assert all(style.prompt and style.keywords for style in recipe.styles.values())
     assert (adapter.rendering_share, adapter.noise_shift) == (0, 1)

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import os
 import shutil
@@ -124,6 +125,7 @@ def test_the_consistency_term_fires_on_30_percent_of_steps(smoke):
 
 def test_the_three_drops_are_5_percent_each_and_independent(smoke):
     _, batches, schedule = parts(smoke)
+    batches = dataclasses.replace(batches, tokenize=list)
     batch = batches.vanilla(schedule.samples(0, range(1)).vanilla * 3000, range(3000))
     text = torch.tensor([not prompt for prompt in batch.prompts])
     drops = torch.stack([text, batch.draws["drop_content"], batch.draws["drop_style"]]).float()
