@@ -73,7 +73,7 @@ def measured(items: int = 1) -> Iterator[Usage]:
 def _probing() -> Iterator[list[float]]:
     """The times of one fixed product, taken twice a second between the work's own operations.
 
-    Shared cores drift by a quarter within minutes, which is more than some ratios are above 1.
+    Shared cores may change their speed between a job and its baseline, which are minutes apart.
     """
     probes: list[float] = []
     earlier = signal.signal(signal.SIGALRM, lambda *_: probes.append(_product_seconds(_PROBE)))
