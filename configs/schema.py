@@ -306,6 +306,11 @@ class Recipe(Section):
         return [looks[number * len(looks) // count] for number in range(count)]
 
     @property
+    def evaluation_preset(self) -> Preset:
+        """`photo` samples as `default` does."""
+        return self.presets.get(self.evaluate.preset or "", self.sampling)
+
+    @property
     def training_seed(self) -> int:
         return self.seed if self.adapter.seed is None else self.adapter.seed
 

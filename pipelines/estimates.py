@@ -114,7 +114,7 @@ def stage_costs(
     live = plain or settings.features == "live"
     copies = settings.keep_checkpoints * (4 if settings.ema_decay else 3) + 1
     results = min(recipe.evaluate.contents, recipe.curate.held_out) * len(recipe.looks)
-    preset = recipe.presets.get(recipe.evaluate.preset or "", recipe.sampling)
+    preset = recipe.evaluation_preset
     return {
         "curate": Cost(contents * unit.clip * picks.zero_shot, images * picture * _TYPICAL_ASPECT),
         "loras": Cost(trained * recipe.loras.steps * recipe.loras.batch_size * unit.training, 0),

@@ -36,8 +36,8 @@ class Inversion(NamedTuple):
 
 
 class StyleID:
-    def __init__(self, backbone: Backbone, steps: int = STEPS) -> None:
-        self.backbone, self.steps = backbone, steps
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone = backbone
         layers = [
             name
             for name, _ in backbone.unet.named_modules()
@@ -76,7 +76,7 @@ class StyleID:
     ) -> Tensor:
         backbone, scheduler = self.backbone, kind.from_config(self.backbone.pipe.scheduler.config)
         scheduler.register_to_config(clip_sample=False)
-        scheduler.set_timesteps(self.steps)
+        scheduler.set_timesteps(STEPS)
         text = backbone.encode_text([""] * len(latents))
         size = [side * backbone.latent_shape[1] for side in latents.shape[-2:]]
         frames = latents.new_tensor([*size, 0, 0, *size]).expand(len(latents), -1)

@@ -37,37 +37,33 @@ WEIGHTS = {
 
 class Definition(NamedTuple):
     weights: tuple[str, ...]
-    higher_is_better: bool
     method: str
 
 
 METRICS = {
-    "artfid": Definition(("inception", "alexnet"), False, "(1 + LPIPS) (1 + FID)."),
+    "artfid": Definition(("inception", "alexnet"), "(1 + LPIPS) (1 + FID)."),
     "fid": Definition(
         ("inception",),
-        False,
         "Frechet distance of results and styles, each style repeated for each content, in the "
         "features of an Inception v3 trained on art.",
     ),
-    "lpips": Definition(("alexnet",), False, "LPIPS on AlexNet, between result and content."),
+    "lpips": Definition(("alexnet",), "LPIPS on AlexNet, between result and content."),
     "aesthetic": Definition(
-        ("clip", "aesthetic"), True, "LAION's improved aesthetic predictor, on the result."
+        ("clip", "aesthetic"), "LAION's improved aesthetic predictor, on the result."
     ),
-    "cs": Definition((), True, "Eq. 12: the cosine of C(result) and C(content)."),
-    "ss": Definition((), True, "Eq. 13: the cosine of S(result) and S(style)."),
-    "ssim": Definition((), True, "SSIM of result and content, in RGB, with an 11 px Gaussian."),
+    "cs": Definition((), "Eq. 12: the cosine of C(result) and C(content)."),
+    "ss": Definition((), "Eq. 13: the cosine of S(result) and S(style)."),
+    "ssim": Definition((), "SSIM of result and content, in RGB, with an 11 px Gaussian."),
     "gm": Definition(
         ("vgg",),
-        False,
         "Root mean square difference of the Gram matrices of result and style, averaged over "
         "VGG-16's relu1_2, relu2_2, relu3_2 and relu4_2.",
     ),
     "pd": Definition(
-        ("vgg",), False, "Root mean square difference of result and content at VGG-16's relu4_2."
+        ("vgg",), "Root mean square difference of result and content at VGG-16's relu4_2."
     ),
     "leak": Definition(
         ("dino",),
-        False,
         "How much nearer a result is to its reference than the same content's other results "
         "are, in hundredths of DINOv2's cosine, on grey images with equalised tones.",
     ),

@@ -36,7 +36,7 @@ def _row(recipe: Recipe) -> str:
     if recipe.evaluate.baseline:
         return f"{backbone} {recipe.evaluate.baseline}"
     adapter = recipe.adapter
-    preset = recipe.presets.get(recipe.evaluate.preset or "", recipe.sampling)
+    preset = recipe.evaluation_preset
     departures = {
         recipe.method: recipe.method != "scadapter",
         "no-kvs": recipe.adapter.network.style_attention != "kvs",
