@@ -18,7 +18,7 @@ from scadapter.models.detail import keep_detail
 from scadapter.models.few_steps import few_step_lora
 from scadapter.models.masks import holding
 from scadapter.models.pictures import Picture
-from scadapter.models.sampling import Draw, sample
+from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.models.steering import Description, ImageEncoder, StyleAdapter, Wish
 
 _WHOLE_PIXELS = 768 * 768  # No picture of up to this area is cut into tiles.
@@ -112,7 +112,7 @@ class Transfer:
         small = [row.mask.resize(row.working_size).convert("RGB") for row in rows if row.mask]
         masks = torch.stack([to_tensor(mask)[:1] for mask in small])
         # Generators of their own, so that a mask does not change the noise that a seed gives.
-        seeds = [torch.Generator().manual_seed(row.generator.initial_seed() ^ 1) for row in rows]
+        seeds = seeded([row.generator.initial_seed() ^ 1 for row in rows])
         return holding(original, masks, seeds, self.options.get("callback_on_step_end"))
 
 

@@ -42,7 +42,7 @@ def test_a_moved_export_gives_the_picture_of_the_trained_module(either_run, tmp_
     module.adapter.load_state_dict(last.part("weights"))
     moved = shutil.copytree(either_run / "export", tmp_path / "elsewhere")
     result = SCAdapterPipeline.from_pretrained(moved)(content, style, omega=0.8, seed=3).images[0]
-    assert distance(result, draw()) < 0.01
+    assert distance(result, draw()) == 0
     assert distance(result, untrained) > 0.05
 
 
