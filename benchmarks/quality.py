@@ -14,7 +14,7 @@ from scadapter.data.shards import HELD_OUT
 from scadapter.pipelines.estimates import PLAIN_STEPS
 from scadapter.pipelines.evaluation.protocols import FolderPairs
 from scadapter.pipelines.evaluation.scoring import Scorer
-from scadapter.pipelines.evaluation.stylers import load_pipeline
+from scadapter.pipelines.evaluation.stylers import run_pipeline
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.stages.screening import verdict
 from scadapter.pipelines.stages.triplets import Renderer, Unit
@@ -26,7 +26,7 @@ KEYS = {"steps", "scheduler"}
 
 def sampling(recipe: Recipe, run: Path, scratch: Path) -> None:
     context = Context(recipe, run, "evaluate")
-    pipe = load_pipeline(context)
+    pipe = run_pipeline(context)
     protocol = FolderPairs(Context(recipe, scratch, ""), "", recipe.evaluate.artistic)
     scorer, own = (
         Scorer(["gm", "ssim", "pd"], recipe.resolution, context.team.device),

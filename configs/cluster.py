@@ -10,8 +10,9 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.fields import Count, Section, Whole
 
 StageName = Literal[
-    "curate", "picks", "loras", "triplets", "encode", "extractor", "adapter", "export", "evaluate"
-]
+    "curate", "picks", "loras", "triplets", "encode", "extractor", "pairs",
+    "adapter", "export", "evaluate",
+]  # fmt: skip
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
 _ADVICE = (
     "would put a secret into the job scripts. Export it in the shell that submits, "

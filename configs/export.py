@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from scadapter.configs.documents import did_you_mean, validate
 from scadapter.configs.errors import UserError
 from scadapter.configs.fields import Count, Name, Section
-from scadapter.configs.schema import ContentSource, Method, Models, Network, Preset
+from scadapter.configs.methods import MethodName
+from scadapter.configs.schema import ContentSource, Models, Network, Preset
 
 VERSION = 2  # Version 1 lacks some of the keys, and means their defaults.
 WEIGHTS, CONFIG = "adapter.safetensors", "config.json"
@@ -15,17 +17,22 @@ WEIGHTS, CONFIG = "adapter.safetensors", "config.json"
 
 class ExportConfig(Section):
     version: int = VERSION
-    method: Method = "scadapter"
+    method: MethodName = "scadapter"
     models: Models  # Hub ids carry the commit that was trained with.
     resolution: Count
-    network: Network
+    network: Network = Network()  # These two are for methods that train on triplets.
     content_source: ContentSource = "grey"
+    options: dict[str, Any] = {}  # The recipe's section that is named after the method.
     sampling: Preset
     presets: dict[Name, Preset] = {}
 
     def with_models(self, others: Mapping[str, str | Path]) -> "ExportConfig":
         named = self.models.model_dump() | {role: str(place) for role, place in others.items()}
         return self.model_copy(update={"models": validate(Models, named)})
+
+    def document(self) -> dict[str, Any]:
+        """Without the keys that its method has no use for."""
+        return self.model_dump(mode="json", include={"version", "method", *self.model_fields_set})
 
     @property
     def all_presets(self) -> dict[str, Preset]:
@@ -59,3 +66,11 @@ def read_config(folder: Path) -> ExportConfig:
             "Upgrade scadapter."
         )
     return validate(ExportConfig, document | {"version": VERSION})
+
+
+def read_start(folder: Path) -> ExportConfig:
+    """Of the export that `adapter.init` names."""
+    config = read_config(folder)
+    if config.method != "scadapter":
+        raise UserError(f"adapter.init, {folder}, is an export of {config.method}, not scadapter.")
+    return config

@@ -8,7 +8,7 @@ import yaml
 
 from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.errors import UserError
-from scadapter.configs.export import CONFIG, read_config
+from scadapter.configs.export import CONFIG, read_start
 from scadapter.configs.schema import Recipe, Triplets
 from scadapter.configs.styles import read_styles
 
@@ -34,7 +34,7 @@ def _inherited(document: dict[str, Any]) -> dict[str, Any]:
             "Set adapter.init to the folder of an export, such as runs/sd15/export. One on the hub "
             "must first be fetched, with `hf download NAME --local-dir FOLDER`."
         )
-    config = read_config(Path(adapter["init"]).expanduser()).model_dump(mode="json")
+    config = read_start(Path(adapter["init"]).expanduser()).model_dump(mode="json")
     taken = {key: config[key] for key in ("models", "resolution", "sampling", "presets")}
     return taken | {
         "adapter": {"network": config["network"]},
@@ -45,7 +45,7 @@ def _inherited(document: dict[str, Any]) -> dict[str, Any]:
 
 def change_recipe(recipe: Recipe, change: dict[str, Any], folder: Path) -> Recipe:
     """`recipe` with the part of a recipe that a file in `folder` holds."""
-    document = recipe.model_dump(mode="json")
+    document = recipe.document()
     for layer, origin in _extended(change, folder):
         document = _apply(document, layer, origin)
     return _checked(document)
@@ -60,7 +60,7 @@ def _checked(document: dict[str, Any]) -> Recipe:
 
 
 def dump_recipe(recipe: Recipe | dict[str, Any]) -> str:
-    document = recipe.model_dump(mode="json") if isinstance(recipe, Recipe) else recipe
+    document = recipe.document() if isinstance(recipe, Recipe) else recipe
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 

@@ -1,9 +1,10 @@
 """A recipe: every setting of a run. The defaults are the paper's, where it gives one."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from scadapter.configs.errors import UserError
 from scadapter.configs.fields import (
     Count,
     Location,
@@ -18,29 +19,49 @@ from scadapter.configs.fields import (
     Share,
     Whole,
 )
+from scadapter.configs.keys import flatten, matches, without
+from scadapter.configs.methods import METHODS, Data, MethodName, StyDiff
 
+MAX_PAIRS = 100_000  # That one protocol may score.
 ORIGINAL = "original"  # The fifteenth style: the untouched image.
 Control = Literal["canny", "tile", "none"]
 Block = Literal["down", "mid", "up"]
-Method = Literal["scadapter", "ip-adapter"]
 ContentSource = Literal["grey", "colour", "none"]
 Baseline = Literal["copy", "adain", "styleid", "instantstyle"]
 WITHOUT_TRAINING = ("copy", "adain", "styleid")  # Nor do they draw noise.
-Metric = Literal["artfid", "fid", "lpips", "aesthetic", "cs", "ss", "ssim", "gm", "pd", "leak"]
+Metric = Literal[
+    "artfid", "fid", "lpips", "aesthetic", "cs", "ss", "ssim", "gm", "gm_drop", "pd", "leak",
+]  # fmt: skip
 Filter = Literal[
     "warm", "cold", "dark", "sketch", "violet", "moss", "faded",
     "mono", "sepia", "paint", "varnish", "comic", "haze", "vivid",
 ]  # fmt: skip
+# The settings that only methods which train on this kind of data have.
+_ONLY_FOR: dict[Data, tuple[str, ...]] = {
+    "triplets": (
+        *("max_aspect", "styles", "curate.picks", "loras", "triplets", "encode", "extractor"),
+        *("adapter.network", "adapter.init", "adapter.consistency_*", "adapter.drop_*"),
+        *("adapter.rendering_share", "adapter.features", "evaluate.contents", "evaluate.clusters"),
+    ),
+    "pairs": ("pairs",),
+}
 
 
 class Models(Section):
     """The frozen models: hub ids (`org/name[@revision]`) or folders."""
 
     backbone: ModelLocation
-    clip: ModelLocation
+    clip: ModelLocation | None = None
     vae: ModelLocation | None = None  # In place of the backbone's own.
     canny: ModelLocation | None = None
     tile: ModelLocation | None = None
+    encoder: ModelLocation | None = None  # A timm model.
+    vdvae: ModelLocation | None = None  # A file or a URL.
+
+    def location(self, role: str) -> str:
+        if not getattr(self, role):
+            raise UserError(f"models.{role} is missing. Set it.")
+        return getattr(self, role)
 
 
 class Style(Section):
@@ -81,6 +102,8 @@ class Download(Section):
 
 
 class Curate(Section):
+    SECTION: ClassVar[str] = "curate"  # Where a recipe has the first three, for messages.
+
     source: Location
     limit: Count | None = None
     held_out: Several = 64
@@ -91,6 +114,22 @@ class Curate(Section):
     max_failure_rate: Share = 0.25
     picks: Picks = Picks()
     download: Download = Download()
+
+
+class _StyleSource(Curate):
+    SECTION = "pairs"
+
+
+class Pairs(Section):
+    """The style images, which are curated as the contents are, and the sizes of the splits."""
+
+    source: Location | None = None
+    limit: Count | None = None
+    held_out: Several = 400
+    train: Annotated[Count, Field(le=10**9)] = 100_000
+    validation: Count = 20_000  # At most: they are of the held-out images that are not tested.
+    test_contents: Count = 400  # Each is shown in each style.
+    test_styles: Count = 200
 
 
 class Loras(Section):
@@ -255,18 +294,20 @@ class Storage(Section):
 
 
 class Recipe(Section):
-    method: Method = "scadapter"
+    method: MethodName = "scadapter"
     seed: Whole = 0
     resolution: Annotated[Count, Field(multiple_of=8, ge=16, le=4096)] = 512
     max_aspect: Annotated[Ratio, Field(le=4)] = 1.0  # Above 1 turns aspect-ratio buckets on.
     models: Models
-    styles: dict[Name, Style] = Field(min_length=1)
+    styles: dict[Name, Style] = {}
     curate: Curate
+    pairs: Pairs = Pairs()
     loras: Loras = Loras()
     triplets: Triplets = Triplets()
     encode: Encode = Encode()
     extractor: Extractor = Extractor()
     adapter: Adapter = Adapter()
+    stydiff: StyDiff = StyDiff()
     sampling: Preset = Preset()
     presets: dict[Name, Preset] = {}
     evaluate: Evaluate = Evaluate()
@@ -276,22 +317,71 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if ORIGINAL in self.styles:
-            raise ValueError(f"styles.{ORIGINAL} is reserved for the untouched image; rename it")
-        if self.adapter.features == "cached" and not self.encode.training_set:
-            raise ValueError("encode.training_set=false needs adapter.features=live")
-        if self.curate.picks.photos + self.curate.picks.paintings < 2:
-            raise ValueError("curate.picks needs at least 2 images, photos and paintings together")
+        for key in flatten(self.model_dump(mode="json", exclude_defaults=True)):
+            if matches(key, self._unused):
+                raise ValueError(f"{key} does not apply to method={self.method}; leave it out")
+        for role in METHODS[self.method].needs:
+            if not getattr(self.models, role):
+                raise ValueError(f"method={self.method} needs models.{role}")
+        self._check_triplets() if self.data == "triplets" else self._check_pairs()
         if self.evaluate.preset not in (None, "default", "photo", *self.presets):
             raise ValueError(f"evaluate.preset is {self.evaluate.preset}, which `presets` lacks")
         if self.adapter.init and self.method != "scadapter":
             raise ValueError("adapter.init is for method=scadapter alone")
         if self.evaluate.baseline == "instantstyle" and self.method != "ip-adapter":
             raise ValueError("evaluate.baseline=instantstyle needs method=ip-adapter")
-        for sampling in (self.sampling, self.triplets.sampling, *self.presets.values()):
-            if sampling.control != "none" and not getattr(self.models, sampling.control):
-                raise ValueError(f"control: {sampling.control} needs models.{sampling.control}")
+        for preset in (self.sampling, *self.presets.values()):
+            self._check_control(preset)
         return self
+
+    def _check_triplets(self) -> None:
+        if not self.styles:
+            raise ValueError("styles is missing or empty. Set it")
+        if ORIGINAL in self.styles:
+            raise ValueError(f"styles.{ORIGINAL} is reserved for the untouched image; rename it")
+        if self.adapter.features == "cached" and not self.encode.training_set:
+            raise ValueError("encode.training_set=false needs adapter.features=live")
+        if self.curate.picks.photos + self.curate.picks.paintings < 2:
+            raise ValueError("curate.picks needs at least 2 images, photos and paintings together")
+        self._check_control(self.triplets.sampling)
+
+    def _check_pairs(self) -> None:
+        if not self.pairs.source:
+            raise ValueError("pairs.source is missing. Set it to the style images")
+        for (stage, source), key in zip(self.sources.items(), ("contents", "styles"), strict=True):
+            if source.held_out <= getattr(self.pairs, f"test_{key}"):
+                raise ValueError(
+                    f"{stage}.held_out must be above pairs.test_{key}: the rest are for validation"
+                )
+        if self.pairs.test_contents * self.pairs.test_styles > MAX_PAIRS:
+            raise ValueError(f"pairs.test_contents x pairs.test_styles is over {MAX_PAIRS:,}")
+
+    def _check_control(self, sampling: Sampling) -> None:
+        if sampling.control != "none" and not getattr(self.models, sampling.control):
+            raise ValueError(f"control: {sampling.control} needs models.{sampling.control}")
+
+    @property
+    def _unused(self) -> list[str]:
+        """A section that is named after a method is that method's alone."""
+        others = [key for data, keys in _ONLY_FOR.items() if data != self.data for key in keys]
+        return [*others, *(METHODS.keys() - {self.method})]
+
+    @property
+    def data(self) -> Data:
+        return METHODS[self.method].data
+
+    @property
+    def sources(self) -> dict[str, Curate]:
+        """By the stage that turns each into shards."""
+        if self.data != "pairs":
+            return {"curate": self.curate}
+        own = self.pairs.model_dump(include={"source", "limit", "held_out"})
+        return {"curate": self.curate, "pairs": _StyleSource(**dict(self.curate) | own)}
+
+    @property
+    def takes_metrics(self) -> bool:
+        """Whether its evaluation has a protocol for `evaluate.metrics`."""
+        return self.data == "pairs" or bool(self.evaluate.protocols)
 
     @property
     def looks(self) -> list[str]:
@@ -314,14 +404,10 @@ class Recipe(Section):
     def training_seed(self) -> int:
         return self.seed if self.adapter.seed is None else self.adapter.seed
 
+    def document(self, defaults: bool = True) -> dict[str, Any]:
+        """The settings that its method has, or those of them that differ from their `defaults`."""
+        return without(self.model_dump(mode="json", exclude_defaults=not defaults), self._unused)
+
     def flat(self, defaults: bool = True) -> dict[str, Any]:
-        """Every setting under its dotted key, or only those that differ from their `defaults`."""
-        return _flatten(self.model_dump(mode="json", exclude_defaults=not defaults))
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        nested = isinstance(value, dict)
-        flat |= _flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
-    return flat
+        """The same under dotted keys."""
+        return flatten(self.document(defaults))

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
@@ -60,6 +61,15 @@ def haze(pixels: Tensor) -> Tensor:
 def vivid(pixels: Tensor) -> Tensor:
     sharp = pixels + 1.5 * (pixels - gaussian_blur(pixels, [7, 7], [1.5, 1.5]))
     return grade((1.3 * sharp - 0.15).clamp(0, 1), saturation=1.8)
+
+
+def restyle(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    """The same scene in other colours and tones, and softer or sharper."""
+    detail = pixels - gaussian_blur(pixels, [7, 7], [1.2, 1.2])
+    pixels = (pixels + rng.uniform(-0.8, 1) * detail).clamp(0, 1)[rng.permutation(3).tolist()]
+    red, green, blue = (rng.uniform(-1, 1) + rng.uniform(-1, 1, 3)).tolist()
+    saturation, black, white = rng.uniform((0, 0, 0.6), (1.5, 0.3, 1)).tolist()
+    return grade(pixels, (red, green, blue), saturation, black, white)
 
 
 FILTERS: dict[str, Callable[[Tensor], Tensor]] = {

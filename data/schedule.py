@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from scadapter.data.buckets import Buckets
 from scadapter.data.order import Stream, take_turns
 from scadapter.data.renderings import Rendering, Renderings
 from scadapter.data.seeds import derive_rng, derive_seed
-from scadapter.data.shards import TRAIN, Place, Shards, bucket_name
+from scadapter.data.shards import TRAIN, Meta, Place, Shards, bucket_name
 
 
 class Lane(Protocol):
@@ -24,13 +24,15 @@ class Lane(Protocol):
 
 
 class ImageLane:
+    """`stream` counts the samples that `keep` takes."""
+
     def __init__(
-        self, shards: Shards, names: list[str], stream: Stream, bucket: str, buckets: Buckets
+        self, shards: Shards, names: list[str], stream: Stream, keep: Callable[[Meta], bool]
     ) -> None:
         @functools.lru_cache(2 * stream.window)
         def rows(shard: int) -> list[int]:
             samples = shards.read_index(names[shard]).samples
-            return [row for row, meta in enumerate(samples) if bucket_name(meta, buckets) == bucket]
+            return [row for row, meta in enumerate(samples) if keep(meta)]
 
         self.names, self.stream, self._rows = names, stream, rows
 
@@ -51,13 +53,17 @@ class RenderingLane:
 
 def image_lanes(shards: Shards, buckets: Buckets, seed: int, window: int) -> list[Lane]:
     """All lanes go through the shards in the same order and at the same pace."""
+
+    def is_in(bucket: str, meta: Meta) -> bool:
+        return bucket_name(meta, buckets) == bucket
+
     catalogue = shards.catalogue(TRAIN)
     shards.check_window(TRAIN, window)
     names = list(catalogue)
     lanes: list[Lane] = []
     for bucket in sorted({bucket for counts in catalogue.values() for bucket in counts}):
         stream = Stream([counts.get(bucket, 0) for counts in catalogue.values()], seed, window)
-        lanes.append(ImageLane(shards, names, stream, bucket, buckets))
+        lanes.append(ImageLane(shards, names, stream, functools.partial(is_in, bucket)))
     return lanes
 
 

@@ -7,6 +7,10 @@ from PIL import Image, ImageDraw, ImageOps
 _LABEL = 20  # Pixels.
 
 
+def thumbnail_side(resolution: int) -> int:
+    return min(256, max(128, resolution))
+
+
 def contact_sheet(
     rows: Sequence[Sequence[Image.Image | None]],
     columns: Sequence[str] = (),

@@ -50,6 +50,11 @@ class Text(NamedTuple):
     def equals(self, other: "Text") -> bool:
         return all(a is b or torch.equal(a, b) for a, b in zip(self, other, strict=True))  # type: ignore[arg-type]
 
+    def repeated(self, count: int) -> "Text":
+        """Of a single prompt."""
+        pooled = None if self.pooled is None else self.pooled.expand(count, -1)
+        return Text(self.tokens.expand(count, -1, -1), pooled)
+
     def towards(self, other: "Text", share: float) -> "Text":
         pooled = None
         if self.pooled is not None and other.pooled is not None:
@@ -79,6 +84,16 @@ def load_vae(models: Models, dtype: torch.dtype = torch.float32) -> AutoencoderK
     else:
         folder = hub.locate(models.backbone, hub.PIPELINE) / "vae"
     return _load_network(AutoencoderKL, folder, dtype)
+
+
+@torch.no_grad()
+def encode_moments(
+    vae: AutoencoderKL, pixels: Tensor, device: torch.device | None = None
+) -> Tensor:
+    """The VAE posterior's mean and standard deviation, scaled for the UNet: (B, 2C, h, w)."""
+    inputs = (pixels * 2 - 1).to(device or vae.device, vae.dtype, memory_format=torch.channels_last)
+    posterior = vae.encode(inputs).latent_dist
+    return torch.cat([posterior.mean, posterior.std], 1).float() * vae.config.scaling_factor
 
 
 def _load_network(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
@@ -198,8 +213,7 @@ class Backbone:
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's mean, scaled for the UNet, in fp32."""
         with self._safe_vae() as vae:
-            posterior = vae.encode((pixels * 2 - 1).to(self.device, vae.dtype)).latent_dist
-        return posterior.mean.float() * vae.config.scaling_factor
+            return encode_moments(vae, pixels, self.device).chunk(2, 1)[0]
 
     def decode(self, latents: Tensor) -> Tensor:
         """Pixels in fp32, not clamped."""
@@ -207,11 +221,22 @@ class Backbone:
             decoded = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample
         return decoded.float() / 2 + 0.5
 
+    def prepare_decoding_gradients(self, checkpointing: bool) -> None:
+        """The VAE must keep its precision from a forward pass to the backward one."""
+        if self._vae_overflows:
+            self.pipe.vae.float()
+        if checkpointing:
+            self.pipe.vae.enable_gradient_checkpointing()
+
+    @property
+    def _vae_overflows(self) -> bool:
+        """SDXL's own does in fp16, and says so in its config."""
+        vae = self.pipe.vae
+        return self.is_xl and vae.dtype == torch.float16 and vae.config.force_upcast
+
     @contextmanager
     def _safe_vae(self) -> Iterator[AutoencoderKL]:
-        """SDXL's own overflows in fp16, and says so in its config."""
-        vae = self.pipe.vae
-        widen = self.is_xl and vae.dtype == torch.float16 and vae.config.force_upcast
+        vae, widen = self.pipe.vae, self._vae_overflows
         try:
             yield vae.float() if widen else vae
         finally:

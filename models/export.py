@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.export import CONFIG, WEIGHTS, ExportConfig, read_config
+from scadapter.configs.export import CONFIG, WEIGHTS, ExportConfig, read_start
 from scadapter.configs.locations import anchor_model, local_path
 from scadapter.data.files import write_bytes, write_json
 from scadapter.models import hub
@@ -29,7 +29,7 @@ def locate_start(location: str, download: bool = True) -> Path:
     folder = local_path(location) or hub.locate(location, LAYOUT, download)
     if folder.is_file():
         raise UserError(f"{location} is not a .safetensors file. Pickles are not loaded.")
-    read_config(folder)
+    read_start(folder)
     return folder
 
 
@@ -51,7 +51,7 @@ def write_export(
     tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
     # safetensors' own writer would make a file that only its owner can read.
     write_bytes(folder / WEIGHTS, save(tensors, {"format": "pt"}))
-    write_json(folder / CONFIG, config.model_dump(mode="json"))
+    write_json(folder / CONFIG, config.document())
     for name, content in card.items():
         write_bytes(folder / name, content)
 

@@ -1,5 +1,6 @@
 """From the name of a frozen model to a folder that holds it, downloading only what is loaded."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,9 +43,11 @@ OPEN_CLIP = Layout(
         "open_clip_pytorch_model.bin",
     ),
 )
+TIMM = Layout("a timm model", "config.json", ("model.safetensors",))
 LAYOUTS = {
     "backbone": PIPELINE,
     "clip": OPEN_CLIP,
+    "encoder": TIMM,
     "vae": NETWORK,
     "canny": NETWORK,
     "tile": NETWORK,
@@ -63,13 +66,10 @@ def locate(location: str, layout: Layout, download: bool = True) -> Path:
                 f"{layout.weights[0]}."
             )
         return folder
-    for offline in (True, False) if download else (True,):
-        for weights in layout.weights:
-            folder = _snapshot(location, [layout.config, weights, *layout.others], offline)
-            if folder and _is_complete(folder, layout):
-                return folder
-    if not download:
-        raise UserError(f"{location} is not in the cache. Run `scadapter prefetch`.")
+    choices = [[layout.config, weights, *layout.others] for weights in layout.weights]
+    for folder in _snapshots(location, choices, download):
+        if _is_complete(folder, layout):
+            return folder
     raise UserError(
         f"{location} is not {layout.description}: it has no {layout.config} or "
         f"no {layout.weights[0]}."
@@ -83,13 +83,8 @@ def locate_file(location: str, download: bool = True) -> Path:
         name, at, revision = location.partition("@")
         owner, repository, *inner = name.split("/", 2)
         pattern = inner[0] if inner else "*.safetensors"
-        for offline in (True, False) if download else (True,):
-            folder = _snapshot(f"{owner}/{repository}{at}{revision}", [pattern], offline)
-            if folder and any(folder.glob(pattern)):
-                path = folder.joinpath(*inner)
-                break
-    if not path and not download:
-        raise UserError(f"{location} is not in the cache. Run `scadapter prefetch`.")
+        folders = _snapshots(f"{owner}/{repository}{at}{revision}", [[pattern]], download)
+        path = next((one.joinpath(*inner) for one in folders if any(one.glob(pattern))), None)
     files = [] if not path else [path] if path.is_file() else sorted(path.glob("*.safetensors"))
     if len(files) != 1 or files[0].suffix != ".safetensors":
         raise UserError(
@@ -100,12 +95,9 @@ def locate_file(location: str, download: bool = True) -> Path:
 
 
 def locate_in(repository: str, file: str, download: bool = True) -> Path:
-    for offline in (True, False) if download else (True,):
-        folder = _snapshot(repository, [file], offline)
-        if folder and (folder / file).exists():
+    for folder in _snapshots(repository, [[file]], download):
+        if (folder / file).exists():
             return folder / file
-    if not download:
-        raise UserError(f"{repository} is not in the cache. Run `scadapter prefetch`.")
     raise UserError(f"{repository} has no {file}.")
 
 
@@ -139,6 +131,14 @@ def check_on_hub(location: str) -> None:
         model_info("/".join(name.split("/")[:2]), revision=revision or None, timeout=10)
     except Exception as error:
         raise _unavailable(location, error) from None
+
+
+def _snapshots(location: str, choices: list[list[str]], download: bool) -> Iterator[Path]:
+    """The folder with each choice of files: first as the cache has it, and then downloaded."""
+    for offline in (True, False):
+        if not offline and not download:
+            raise UserError(f"{location} is not in the cache. Run `scadapter prefetch`.")
+        yield from filter(None, (_snapshot(location, files, offline) for files in choices))
 
 
 def _snapshot(location: str, patterns: list[str], offline: bool) -> Path | None:

@@ -2,20 +2,10 @@
 
 from typing import Any
 
-import torch
-from diffusers import AutoencoderKL
 from torch import Tensor
 
 from scadapter.configs.errors import UserError
 from scadapter.models.backbone import Backbone, Text
-
-
-@torch.no_grad()
-def encode_moments(vae: AutoencoderKL, pixels: Tensor) -> Tensor:
-    """The VAE posterior's mean and standard deviation, scaled for the UNet: (B, 2C, h, w)."""
-    inputs = (pixels * 2 - 1).to(vae.device, vae.dtype, memory_format=torch.channels_last)
-    posterior = vae.encode(inputs).latent_dist
-    return torch.cat([posterior.mean, posterior.std], 1).float() * vae.config.scaling_factor
 
 
 def sample_latents(moments: Tensor, noise: Tensor) -> Tensor:
@@ -38,20 +28,44 @@ def denoising_loss(
     frames: Tensor,
     attention: dict[str, Any] | None = None,
 ) -> Tensor:
-    """The mean squared error of each sample: Eq. 9 on I_C's latents, and Eq. 10 on I_T's."""
-    schedule = backbone.noise_schedule
-    kind = schedule.config.prediction_type
+    """Each sample's mean squared error: SCAdapter's Eq. 9 and 10, and StyDiff's Eq. 8."""
+    schedule, kind = backbone.noise_schedule, _prediction_type(backbone)
+    target = noise if kind == "epsilon" else latents
     if kind == "v_prediction":
         target = schedule.get_velocity(latents, noise, timesteps)
-    elif kind in ("epsilon", "sample"):
-        target = noise if kind == "epsilon" else latents
-    else:
-        raise UserError(f"The backbone's scheduler predicts {kind}, which is not supported.")
     noisy = schedule.add_noise(latents, noise, timesteps)
     predicted = backbone.predict(noisy, timesteps, text, frames, attention)
     return (predicted - target).square().mean((1, 2, 3))
 
 
+def predict_clean(
+    backbone: Backbone,
+    latents: Tensor,
+    noise: Tensor,
+    timesteps: Tensor,
+    text: Text,
+    frames: Tensor,
+    attention: dict[str, Any] | None = None,
+) -> Tensor:
+    """The clean latents that the UNet's output implies, once `latents` have been noised."""
+    schedule, kind = backbone.noise_schedule, _prediction_type(backbone)
+    noisy = schedule.add_noise(latents, noise, timesteps)
+    predicted = backbone.predict(noisy, timesteps, text, frames, attention)
+    signal = schedule.alphas_cumprod[timesteps].view(-1, 1, 1, 1)  # add_noise has moved it here.
+    if kind == "epsilon":
+        return (noisy - (1 - signal).sqrt() * predicted) / signal.sqrt()
+    if kind == "v_prediction":
+        return signal.sqrt() * noisy - (1 - signal).sqrt() * predicted
+    return predicted
+
+
+def _prediction_type(backbone: Backbone) -> str:
+    kind = backbone.noise_schedule.config.prediction_type
+    if kind not in ("epsilon", "v_prediction", "sample"):
+        raise UserError(f"The backbone's scheduler predicts {kind}, which is not supported.")
+    return kind
+
+
 def joint_loss(vanilla: Tensor, consistency: Tensor | None, weight: float) -> Tensor:
-    """Eq. 11. On most steps there is no consistency term."""
+    """SCAdapter's Eq. 11. On most steps there is no consistency term."""
     return vanilla if consistency is None else vanilla + weight * consistency

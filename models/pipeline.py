@@ -84,8 +84,8 @@ class SCAdapterPipeline(DiffusionPipeline):
     ) -> Self:
         """Load an export, by folder or hub id, and the frozen models that it names.
 
-        They go to the GPU if there is one. `backbone=`, `clip=`, `vae=`, `canny=` and `tile=`
-        name other copies of those models.
+        They go to the GPU if there is one. `backbone=`, `clip=`, `encoder=`, `vae=`, `canny=` and
+        `tile=` name other copies of those models.
         """
         hub_options = {key: models.pop(key) for key in _HUB_OPTIONS & models.keys()}
         if hub_options and not Path(folder).is_dir():
@@ -108,7 +108,7 @@ class SCAdapterPipeline(DiffusionPipeline):
         if getattr(pipe, "unet", None) is None:
             raise UserError(f"A {type(pipe).__name__} has no UNet. Use an SD1.5 or SDXL pipeline.")
         encoder = load_encoder(path, settings)
-        adapter = load_adapter(path, settings, pipe.unet, encoder)
+        adapter = load_adapter(path, settings, pipe, encoder)
         parts = {name: getattr(pipe, name, None) for name in _BASE}
         parts["scheduler"] = make_scheduler(settings.sampling.scheduler, pipe.scheduler.config)
         loaded = cls(
@@ -230,16 +230,14 @@ class SCAdapterPipeline(DiffusionPipeline):
             )
             transfer.options["callback_on_step_end_tensor_inputs"] = sorted({"latents", *inputs})
         made: dict[int, Any] = {}
-        for numbers in in_batches(range(len(rows)), self.batch_size, lambda n: _kind(rows[n])):
-            results = transfer.sample([rows[number] for number in numbers])
-            made |= {
-                n: transfer.finish(rows[n], one) for n, one in zip(numbers, results, strict=True)
-            }
+        for numbers in in_batches(list(rows), self.batch_size, lambda n: _kind(rows[n])):
+            batch = [rows.pop(number) for number in numbers]  # A content's features may be large.
+            made |= zip(numbers, map(transfer.finish, batch, transfer.sample(batch)), strict=True)
         self.maybe_free_model_hooks()
         if hasattr(self.unet, "_hf_hook"):  # Offloaded.
             for controlnet in self._controlnets.values():
                 controlnet.to("cpu")
-        images = _as_output([made[number] for number in range(len(rows))], output_type)
+        images = _as_output([made[number] for number in sorted(made)], output_type)
         return ImagePipelineOutput(images) if return_dict else (images,)
 
     @torch.no_grad()
@@ -259,9 +257,9 @@ class SCAdapterPipeline(DiffusionPipeline):
         `guided` says whether that pipeline will be called with a guidance scale above 1.
         """
         rows, transfer = self._plan(_DEFAULTS | locals())
-        return transfer.steer(rows, guided)
+        return transfer.steer(list(rows.values()), guided)
 
-    def _plan(self, arguments: dict[str, Any]) -> tuple[list[Row], Transfer]:
+    def _plan(self, arguments: dict[str, Any]) -> tuple[dict[int, Row], Transfer]:
         if not self._loaded:
             raise UserError("The adapter has been unloaded. Load it again with from_pipe.")
         self.adapter.attach(self.unet)  # Attention slicing and the like replace its processors.
@@ -273,7 +271,7 @@ class SCAdapterPipeline(DiffusionPipeline):
         rows = make_rows(
             arguments, controls, lambda one: self.prepare(one, controls.resolution), side
         )
-        return rows, Transfer(
+        return dict(enumerate(rows)), Transfer(
             self.backbone,
             self.adapter,
             self.image_encoder,
@@ -283,6 +281,16 @@ class SCAdapterPipeline(DiffusionPipeline):
             self.scheduler if replaced else None,
             {"leave": False, "disable": None} | getattr(self, "_progress_bar_config", {}),
         )
+
+
+def load_pipeline(
+    folder: Path, precision: str, device: torch.device, **models: Any
+) -> SCAdapterPipeline:
+    """As the commands use it: in a precision that is given by name, and without a bar."""
+    dtype = choose_dtype(precision, device)
+    pipe = SCAdapterPipeline.from_pretrained(folder, device, dtype, **models)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
 
 
 _DEFAULTS = dict(SCAdapterPipeline.__call__.__wrapped__.__kwdefaults__)  # type: ignore[attr-defined]

@@ -46,7 +46,7 @@ class Transfer:
     controls: Controls
     weights: Sequence[float]
     scheduler: Any = None
-    progress: dict[str, Any] = field(default_factory=dict)
+    progress: dict[str, Any] = field(default_factory=lambda: {"disable": True})
     options: dict[str, Any] = field(default_factory=dict)
 
     def steer(self, rows: Sequence[Row], guided: bool) -> dict[str, Any]:
@@ -80,13 +80,13 @@ class Transfer:
             return sample(backbone, preset, draw)
 
     def finish(self, row: Row, pixels: Tensor) -> Image.Image:
-        if row.content and self.preset.keep_detail:
-            image = keep_detail(row.content.full(), row.content.pixels, pixels.cpu())
+        detailed = self.preset.keep_detail
+        full = row.content.full() if row.content and (detailed or row.mask) else None
+        if row.content and full and detailed:
+            image = keep_detail(full, row.content.pixels, pixels.cpu())
         else:
             image = to_image(pixels).resize(row.size, Image.Resampling.LANCZOS)
-        if row.content and row.mask:
-            return Image.composite(image, row.content.full(), row.mask)
-        return image
+        return Image.composite(image, full, row.mask) if full and row.mask else image
 
     def _describe(self, picture: Picture | None, content: bool, style: bool) -> Description:
         if not picture:

@@ -26,9 +26,3 @@ class Vgg(nn.Module):
             if number in _TAPS:
                 maps.append(values)
         return maps
-
-
-def gram(maps: Tensor) -> Tensor:
-    """The mean product of each two channels: from (B, C, H, W) to (B, C, C)."""
-    rows = maps.flatten(2)
-    return rows @ rows.mT / rows.shape[-1]

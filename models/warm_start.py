@@ -14,7 +14,7 @@ from scadapter.models import export
 from scadapter.models.adapter import Adapter, Tokenizer
 from scadapter.models.backbone import loading
 from scadapter.models.extractors import PROJECTOR
-from scadapter.models.methods import first_misfit
+from scadapter.models.weight_files import first_misfit
 
 _PROJECTION = "image_proj.proj.weight"
 _ENCODERS = {1024: "ViT-H/14", 1280: "ViT-bigG/14"}  # By the width of the embedding.
@@ -43,8 +43,6 @@ def starting_adapter(unet: Any, embedding: int, network: Network, init: str | No
 def _exported_network(folder: Path, network: Network) -> Network:
     """The hidden size is the export's, which IP-Adapter's weights may have raised."""
     config = read_config(folder)
-    if config.method != "scadapter":
-        raise UserError(f"adapter.init, {folder}, is an export of {config.method}, not scadapter.")
     for key, theirs in config.network:
         if key != "hidden_size" and theirs != getattr(network, key):
             shown = f"[{','.join(theirs)}]" if isinstance(theirs, tuple) else theirs

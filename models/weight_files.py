@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.locations import cache_folder, is_url
+from scadapter.configs.locations import cache_folder, is_url, local_path
 from scadapter.configs.schema import Download
 from scadapter.data import remote
 from scadapter.data.seeds import derive_seed
@@ -27,8 +27,10 @@ class WeightFile(NamedTuple):
         """Never other weights than those that `sha256` names."""
         if is_url(self.location):
             path = self._download(download)
-        elif self.location.startswith("/"):
-            path = Path(self.location)
+        elif local := local_path(self.location):
+            path = local
+        elif self.location.count("/") < 2 or "@" in self.location:
+            path = hub.locate_file(self.location, download)
         else:
             owner, name, file = self.location.split("/", 2)
             path = hub.locate_in(f"{owner}/{name}", file, download)
@@ -66,11 +68,22 @@ def _digest(path: Path, *_: int) -> str:
 def read_tensors(path: Path) -> dict[str, Any]:
     """Of a pickle, torch reads tensors and plain containers alone, and runs no code."""
     import torch
+    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    if path.suffix == ".safetensors":
-        return load_file(path)
     try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
+    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError):
         raise UserError(f"{path} is damaged, or holds more than tensors.") from None
+
+
+def first_misfit(given: dict[str, Any], wanted: dict[str, Any]) -> str | None:
+    def shape(tensors: dict[str, Any], key: str) -> str:
+        return " x ".join(map(str, tensors[key].shape)) if key in tensors else "absent"
+
+    for key in [*wanted, *given]:
+        if shape(given, key) != shape(wanted, key):
+            return f"its {key} is {shape(given, key)}, and would have to be {shape(wanted, key)}"
+    return None

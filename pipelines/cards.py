@@ -5,21 +5,25 @@ from pathlib import PurePath
 from typing import Any
 
 from scadapter.configs.export import ExportConfig
+from scadapter.configs.keys import without
 from scadapter.configs.loading import dump_recipe
 from scadapter.configs.locations import STANDIN
+from scadapter.configs.methods import METHODS
 from scadapter.configs.schema import Recipe
 from scadapter.models.licences import licence_of
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.graph import select_stages
 from scadapter.pipelines.running.records import read_counts
 from scadapter.pipelines.templates import render_template
 
 
 def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | None = None) -> str:
     """`evaluate` writes it again, with its `scores` and a sheet of samples."""
-    recipe, counts = context.recipe, {}
-    for stage in ("curate", "loras", "adapter"):
-        counts[stage] = read_counts(context.run, stage)
+    recipe = context.recipe
+    stages = [stage.name for stage in select_stages(recipe, until="adapter")]
+    counts = {stage: read_counts(context.run, stage) for stage in stages}
     borrowed = {role: place for role, place in config.models if place}
+    borrowed |= {"vdvae, in training": recipe.models.vdvae} if recipe.models.vdvae else {}
     borrowed |= {f"LoRA for {name}": one.lora for name, one in recipe.styles.items() if one.lora}
     borrowed |= {
         f"LoRA of {name}": one.lora for name, one in config.all_presets.items() if one.lora
@@ -30,7 +34,8 @@ def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | 
         recipe=recipe,
         backbone=_public(config.models.backbone),
         on_hub=not config.models.backbone.startswith(("/", STANDIN)),
-        source=_public(recipe.curate.source),
+        title=METHODS[recipe.method].title,
+        sources={stage: _public(one.source) for stage, one in recipe.sources.items()},
         models=[(role, _public(place), licence_of(place)) for role, place in borrowed.items()],
         counts=counts,
         scores={name: one for name, one in (scores or {}).items() if one["value"] is not None},
@@ -51,6 +56,4 @@ def _public_recipe(recipe: Recipe) -> str:
             return {key: hide(inner) for key, inner in value.items()}
         return _public(value) if isinstance(value, str) else value
 
-    return dump_recipe(
-        hide(recipe.model_dump(mode="json", exclude={"wandb", "storage", "trainer"}))
-    )
+    return dump_recipe(hide(without(recipe.document(), ("wandb", "storage", "trainer"))))

@@ -5,13 +5,13 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from scadapter.configs.errors import UserError, explain
-from scadapter.configs.locations import STANDIN, local_path
+from scadapter.configs.locations import STANDIN, is_url, local_path
 from scadapter.configs.schema import Recipe
 from scadapter.data import remote
 from scadapter.data.sources.source import find_source
@@ -20,8 +20,8 @@ from scadapter.models.export import locate_start
 from scadapter.models.metrics import catalogue
 from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.folder import check_folder
-from scadapter.pipelines.running.graph import STAGES
-from scadapter.pipelines.running.inputs import count_examples, needed_models
+from scadapter.pipelines.running.graph import stages_of
+from scadapter.pipelines.running.inputs import count_examples, locate_model, needed_models
 from scadapter.pipelines.running.launch import count_devices
 from scadapter.pipelines.running.records import read_counts, refuse_stale, survey
 from scadapter.pipelines.running.team import Team
@@ -53,11 +53,12 @@ class Scheduler(Protocol):
 
 def examine(recipe: Recipe, run: Path, cluster: Scheduler | None) -> Iterator[Finding]:
     doctor = _Doctor(recipe, run, cluster)
-    checks: dict[str, Callable[[], Verdict]] = {"run folder": doctor.folder, "data": doctor.data}
+    checks: dict[str, Callable[[], Verdict]] = {"run folder": doctor.folder}
+    for stage, subject in zip(recipe.sources, ("data", "style data"), strict=False):
+        checks[subject] = partial(doctor.data, stage)
     checks["storage"] = doctor.storage
-    for role, location in needed_models(recipe, STAGES).items():
-        locate = partial(hub.locate, layout=hub.LAYOUTS[role])
-        checks[f"models.{role}"] = partial(_model, location, locate)
+    for role, location in needed_models(recipe, stages_of(recipe)).items():
+        checks[f"models.{role}"] = partial(_model, location, partial(locate_model, role))
     for name, style in recipe.styles.items():
         if style.lora:
             checks[f"styles.{name}"] = partial(_model, style.lora, hub.locate_file)
@@ -86,6 +87,8 @@ def _model(location: str, locate: Callable[..., Path]) -> Verdict:
     except UserError:
         if local_path(location):
             raise
+        if is_url(location):
+            return "warn", f"{location} is not yet here. See `scadapter prefetch`."
         hub.check_on_hub(location)
         return "warn", f"{location} is on the hub, and not yet here. See `scadapter prefetch`."
     return "ok", location
@@ -100,12 +103,16 @@ class _Doctor:
     recipe: Recipe
     run: Path
     cluster: Scheduler | None
-    images: int | None = None  # What the source will yield, once that is known.
-    share_of_plain: float = 1.0
+    images: dict[str, int] = field(default_factory=dict)  # What each source will yield, if known.
+    remark: str = ""  # On the estimate of compute.
 
     @property
     def _existing(self) -> Path:
         return next(folder for folder in (self.run, *self.run.parents) if folder.exists())
+
+    @cached_property
+    def _finished(self) -> set[str]:
+        return {s.stage.name for s in survey(self.recipe, self.run, ()) if s.state == "finished"}
 
     def folder(self) -> Verdict:
         check_folder(self.recipe, self.run)
@@ -114,20 +121,21 @@ class _Doctor:
             return "FAIL", f"{self._existing} is not writable. Give another --out."
         return "ok", str(self.run)
 
-    def data(self) -> Verdict:
-        settings = self.recipe.curate
-        self.images = settings.limit
-        if survey(self.recipe, self.run, ())[0].state == "finished":
-            self.images = read_counts(self.run, "curate")["images"]
-            return "ok", f"{self.images:,} images, already curated"
+    def data(self, stage: str) -> Verdict:
+        settings = self.recipe.sources[stage]
+        if stage in self._finished:
+            self.images[stage] = read_counts(self.run, stage)["images"]
+            return "ok", f"{self.images[stage]:,} images, already curated"
+        if settings.limit:
+            self.images[stage] = settings.limit
         source = find_source(settings)
         count = source.try_out(settings)
         if count is not None:
-            self.images = min(count, settings.limit or count)
-            if self.images < settings.held_out + 2:
+            self.images[stage] = min(count, settings.limit or count)
+            if self.images[stage] < settings.held_out + 2:
                 return (
                     "FAIL",
-                    f"{count} images are too few for curate.held_out={settings.held_out}.",
+                    f"{count} images are too few for {stage}.held_out={settings.held_out}.",
                 )
         found = f"{count:,} images" if source.kind == "folder" else f"{len(source.files):,} files"
         return "ok", f"a {source.kind} of {found}"
@@ -145,12 +153,12 @@ class _Doctor:
     def evaluation(self) -> Verdict:
         settings = self.recipe.evaluate
         check_protocols(settings)
-        if not settings.protocols:
+        if not self.recipe.takes_metrics:
             return "ok", "on held-out images alone"
         absent = catalogue.locate_weights(settings.metrics, download=False)[1]
         if absent:
             return "warn", f"No weights here yet for {', '.join(absent)}. See `scadapter prefetch`."
-        return "ok", ", ".join(settings.protocols)
+        return "ok", ", ".join(settings.protocols) or "on the test pairs"
 
     def gpus(self) -> Verdict:
         import torch
@@ -190,18 +198,22 @@ class _Doctor:
     @cached_property
     def _costs(self) -> dict[str, tuple[float, float]] | None:
         """Of the stages that are not finished."""
-        from scadapter.pipelines.estimates import measure_models, share_of_plain, stage_costs
+        from scadapter.pipelines import estimates
 
         try:
-            unit = measure_models(self.recipe)
+            unit = estimates.measure_models(self.recipe)
         except (UserError, OSError):  # The models' own lines have said why.
             return None
-        if self.images is None:
+        if self.images.keys() < self.recipe.sources.keys():
             return None
-        done = {s.stage.name for s in survey(self.recipe, self.run, ()) if s.state == "finished"}
-        self.share_of_plain = share_of_plain(self.recipe, unit, self.images)
-        costs = stage_costs(self.recipe, unit, self.images)
-        return {stage: cost for stage, cost in costs.items() if stage not in done}
+        if self.recipe.data == "pairs":
+            costs = estimates.pair_costs(self.recipe, unit, self.images)
+            self.remark = "Only the UNet and the VAE are counted"
+        else:
+            costs = estimates.stage_costs(self.recipe, unit, self.images["curate"])
+            share = estimates.share_of_plain(self.recipe, unit, self.images["curate"])
+            self.remark = f"The whole recipe takes {share:.0%} of the plain way's operations"
+        return {stage: cost for stage, cost in costs.items() if stage not in self._finished}
 
     def disk(self) -> Verdict:
         free = shutil.disk_usage(self._existing).free
@@ -228,5 +240,5 @@ class _Doctor:
         return "ok", (
             f"about {total / 1e15:,.2f} PFLOP ({shares or 'nothing is left'}):\n"
             f"{hours:,.1f} GPU-hours if a GPU sustains {_ASSUMED_RATE / 1e12:.0f} TFLOP/s.\n"
-            f"The whole recipe takes {self.share_of_plain:.0%} of the plain way's operations"
+            f"{self.remark}"
         )

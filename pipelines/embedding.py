@@ -16,7 +16,9 @@ from scadapter.pipelines.trainers import Item, Predictor
 class Embedder(Predictor):
     @cached_property
     def clip(self) -> Clip:
-        return Clip(self.context.recipe.models.clip, self.context.team.device, text=True)
+        return Clip(
+            self.context.recipe.models.location("clip"), self.context.team.device, text=True
+        )
 
     def predict_step(self, pixels: Tensor) -> Tensor:
         return self.clip.embed_images(pixels).cpu()

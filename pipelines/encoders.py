@@ -9,9 +9,8 @@ from torch import Tensor
 from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Models
 from scadapter.data.cache import Tensors
-from scadapter.models.backbone import load_vae
+from scadapter.models.backbone import encode_moments, load_vae
 from scadapter.models.extractors import Clip, Features
-from scadapter.models.losses import encode_moments
 
 
 class Encoders:
@@ -26,7 +25,7 @@ class Encoders:
 
     @cached_property
     def clip(self) -> Clip:
-        return Clip(self.models.clip, self.device)
+        return Clip(self.models.location("clip"), self.device)
 
     def moments(self, images: Tensors) -> Tensor:
         if "pixels" not in images:

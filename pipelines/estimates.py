@@ -1,6 +1,7 @@
 """What a recipe will cost in disk and in operations, counted from its models' configs."""
 
 import json
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,9 +28,9 @@ class UnitCosts(NamedTuple):
     unet: float
     vae_encode: float
     vae_decode: float
-    clip: float
-    cached_view_bytes: int
-    trained_parameters: int
+    clip: float = 0  # These three are for methods that train on triplets.
+    cached_view_bytes: int = 0
+    trained_parameters: int = 0
 
     @property
     def encoding(self) -> float:
@@ -50,13 +51,11 @@ def measure_models(recipe: Recipe) -> UnitCosts:
     models, side = recipe.models, recipe.resolution
     backbone = hub.locate_configs(models.backbone)
     vae_folder = hub.locate_configs(models.vae) if models.vae else backbone / "vae"
-    clip_config = json.loads((hub.locate_configs(models.clip) / hub.OPEN_CLIP.config).read_bytes())
+    clip = hub.locate_configs(models.location("clip")) if recipe.data == "triplets" else None
     with torch.device("meta"):
         unet = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(backbone / "unet"))
         vae = AutoencoderKL.from_config(AutoencoderKL.load_config(vae_folder))
-        embedding, vision = (clip_config["model_cfg"][key] for key in ("embed_dim", "vision_cfg"))
-        visual = open_clip.model._build_vision_tower(embedding, vision).eval()
-        pixels, seen = torch.zeros(1, 3, side, side), torch.zeros(1, 3, *visual.image_size)
+        pixels = torch.zeros(1, 3, side, side)
         latents = vae.encode(pixels).latent_dist.mean
         text = torch.zeros(1, 77, unet.config.cross_attention_dim)
         added = None
@@ -65,12 +64,20 @@ def measure_models(recipe: Recipe) -> UnitCosts:
                 unet.add_embedding.linear_1.in_features - 6 * unet.config.addition_time_embed_dim
             )
             added = {"text_embeds": torch.zeros(1, pooled), "time_ids": torch.zeros(1, 6)}
-        adapter = Adapter(unet, embedding, recipe.adapter.network)
-        return UnitCosts(
+        diffusion = (
             _count(lambda: unet(latents, torch.zeros(1), text, added_cond_kwargs=added)),
             _count(lambda: vae.encode(pixels)),
             _count(lambda: vae.decode(latents)),
-            _count(lambda: visual(seen)),
+        )
+        if not clip:
+            return UnitCosts(*diffusion)
+        config = json.loads((clip / hub.OPEN_CLIP.config).read_bytes())["model_cfg"]
+        embedding, vision = config["embed_dim"], config["vision_cfg"]
+        visual = open_clip.model._build_vision_tower(embedding, vision).eval()
+        adapter = Adapter(unet, embedding, recipe.adapter.network)
+        return UnitCosts(
+            *diffusion,
+            _count(lambda: visual(torch.zeros(1, 3, *visual.image_size))),
             2 * 2 * latents.numel() + 2 * 4 * vision.get("width", embedding),
             sum(weight.numel() for weight in adapter.parameters()),
         )
@@ -101,7 +108,7 @@ def stage_costs(
     picks, settings = recipe.curate.picks, recipe.adapter
     contents = min(images, picks.photos + picks.paintings) + recipe.curate.held_out
     styles, renderings = recipe.styles.values(), contents * len(recipe.looks)
-    picture = _JPEG_BYTES_PER_PIXEL * recipe.resolution**2 + _RECORD_BYTES
+    picture = _picture_bytes(recipe)
     trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
     steps = recipe.triplets.sampling.model_copy(update={"steps": PLAIN_STEPS} if plain else {})
     rendering = sum(
@@ -129,6 +136,24 @@ def stage_costs(
             results * sampling_cost(unit, preset, twins=not plain), results * 3 * picture
         ),
     }
+
+
+def pair_costs(recipe: Recipe, unit: UnitCosts, images: dict[str, int]) -> dict[str, Cost]:
+    """By StyDiff's step: two encodings, two passes of the UNet, and a decoding with gradients."""
+    settings, pairs, picture = recipe.adapter, recipe.pairs, _picture_bytes(recipe)
+    given, steered = 2 * unit.vae_encode, 2 * unit.unet + unit.vae_decode
+    training = settings.steps * settings.global_batch_size * (given + _TRAINING_FACTOR * steered)
+    validation = math.ceil(settings.steps / settings.validate_every) * pairs.validation
+    results, preset = pairs.test_contents * pairs.test_styles, recipe.evaluation_preset
+    denoise = 1.0 if preset.start == "noise" else preset.denoise
+    return {stage: Cost(0, n * picture * _TYPICAL_ASPECT) for stage, n in images.items()} | {
+        "adapter": Cost(training + validation * (given + steered), 0),
+        "evaluate": Cost(results * sampling_cost(unit, preset, denoise), results * 3 * picture),
+    }
+
+
+def _picture_bytes(recipe: Recipe) -> float:
+    return _JPEG_BYTES_PER_PIXEL * recipe.resolution**2 + _RECORD_BYTES
 
 
 def share_of_plain(recipe: Recipe, unit: UnitCosts, images: int) -> float:

@@ -94,13 +94,11 @@ def stylize(request: Request) -> tuple[list[Path], int]:
 
 
 def _generate(request: Request, settings: dict[str, Any], targets: Mapping[Pair, Path]) -> None:
-    from scadapter.models.pipeline import SCAdapterPipeline
-    from scadapter.models.precision import choose_dtype
+    from scadapter.models.pipeline import load_pipeline
 
-    device = Team().device
-    dtype = choose_dtype(request.precision, device)
-    pipe = SCAdapterPipeline.from_pretrained(request.adapter, device, dtype, **request.models)
-    pipe.set_progress_bar_config(disable=None if len(targets) == 1 else True)
+    pipe = load_pipeline(request.adapter, request.precision, Team().device, **request.models)
+    if len(targets) == 1:
+        pipe.set_progress_bar_config(disable=None)
     if request.compile:
         pipe.compile()
     side = request.controls.resolution

@@ -18,14 +18,17 @@ def _part(text: str) -> tuple[int, int]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "scadapter", description="Train and use SCAdapter, a diffusion style-transfer adapter."
+        "scadapter",
+        description="Train and use SCAdapter and StyDiff, for diffusion style transfer.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, recipe: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if recipe:
-            names = "demo, mini, sd15, sdxl or another built-in name; a YAML file; a run's folder"
+            names = (
+                "demo, sd15, sdxl, stydiff or another built-in name; a YAML file; a run's folder"
+            )
             sub.add_argument("recipe", metavar="RECIPE", help=names)
             sub.add_argument("overrides", nargs="*", metavar="key=value", help="as adapter.steps=9")
         return sub
@@ -79,7 +82,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
         "--stylized", type=Path, required=True, metavar="DIR", help="<content>_stylized_<style>.png"
     )
     add("--out", type=Path, required=True, metavar="FILE.json")
-    names = "artfid, fid, lpips, aesthetic, cs, ss, ssim, gm, pd, leak"
+    names = "artfid, fid, lpips, aesthetic, cs, ss, ssim, gm, gm_drop, pd, leak"
     add("--metrics", type=_names, metavar="A,B", help=f"default: {names}")
     add("--adapter", metavar="DIR", help="the export whose extractors give cs and ss")
     add("--size", type=int, default=512, metavar="PX", help="default: 512, as in the papers")

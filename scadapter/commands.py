@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
         from scadapter.pipelines.status import describe_plan
 
         recipe, out = _recipe(arguments), _out(arguments)
-        stages = select_stages(arguments.only, arguments.until)
+        stages = select_stages(recipe, arguments.only, arguments.until)
         if arguments.dry_run:
             print(describe_plan(recipe, out, stages, arguments.discard_stale))
             return 0
@@ -150,15 +150,15 @@ def doctor(arguments: Namespace) -> int:
 
 def prefetch(arguments: Namespace) -> int:
     from scadapter.configs.locations import STANDIN
-    from scadapter.pipelines.running.graph import STAGES
+    from scadapter.pipelines.running.graph import stages_of
     from scadapter.pipelines.running.inputs import fetch_metric_weights, fetch_models
     from scadapter.pipelines.standins import provide
 
     recipe = _recipe(arguments)
     provide(recipe.flat().values())
-    paths = fetch_models(recipe, STAGES)
+    paths = fetch_models(recipe, stages_of(recipe))
     # Tables are made after training, and by then perhaps on nodes without a network.
-    if not recipe.evaluate.protocols and not recipe.models.backbone.startswith(STANDIN):
+    if not recipe.takes_metrics and not recipe.models.backbone.startswith(STANDIN):
         paths |= fetch_metric_weights(recipe)
     for location, path in paths.items():
         print(f"{location}: {path}")
@@ -196,16 +196,13 @@ def stylize(arguments: Namespace) -> int:
 def ui(arguments: Namespace) -> int:
     adapter, models = _adapter(arguments)
 
-    from scadapter.models.pipeline import SCAdapterPipeline
-    from scadapter.models.precision import choose_dtype
+    from scadapter.models.pipeline import load_pipeline
     from scadapter.pipelines import web
 
     web.import_gradio()
     web.check_port(arguments.port)
-    examples, device = web.example_pairs(arguments.examples), Team().device
-    dtype = choose_dtype(arguments.precision, device)
-    pipe = SCAdapterPipeline.from_pretrained(adapter, device, dtype, **models)
-    pipe.set_progress_bar_config(disable=True)
+    examples = web.example_pairs(arguments.examples)
+    pipe = load_pipeline(adapter, arguments.precision, Team().device, **models)
     web.serve(pipe, arguments.port, examples)
     return 0
 

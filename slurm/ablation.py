@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def submit_ablation(ablation: Ablation, cluster: Cluster, discard_stale: bool) -> None:
     jobs: dict[tuple[Path, str], str] = {}
-    ablation.prepare()
+    ablation.base.claim()
     for trial, stages in ablation.work():
         log.info("%s:", trial.run)
         trial.link(discard_stale)

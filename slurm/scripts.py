@@ -47,7 +47,7 @@ def stage_scripts(
     """An array shares a split stage's work. One job after it does any rest, and finishes."""
     resources = cluster.resources(stage.name)
     # `curate` downloads, and then runs CLIP to pick images: two jobs with different needs.
-    picks_apart = stage.name == "curate" and "picks" in cluster.stages
+    picks_apart = stage.name == "curate" and recipe.data == "triplets" and "picks" in cluster.stages
     jobs = {stage.name: cluster.resources("picks") if picks_apart else resources}
     if stage.kind == "split" and (resources.array > 1 or picks_apart):
         jobs = {stage.name + PARTS: resources} | jobs

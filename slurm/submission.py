@@ -19,7 +19,7 @@ from scadapter.pipelines.running.folder import (
     differs_from_saved,
     save_recipe,
 )
-from scadapter.pipelines.running.graph import STAGES, Stage
+from scadapter.pipelines.running.graph import Stage, stages_of
 from scadapter.pipelines.running.inputs import fetch_models
 from scadapter.pipelines.running.locks import lock
 from scadapter.pipelines.running.records import Standing, refuse_stale, survey
@@ -36,8 +36,12 @@ class Submission:
     run: Path
     cluster: Cluster
     discard_stale: bool = False
-    stages: tuple[Stage, ...] = STAGES
+    only: tuple[Stage, ...] = ()  # In place of all the stages.
     borrowed: Collection[Stage] = ()  # Links to another run's stages, which its own jobs see to.
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.only or stages_of(self.recipe)
 
     @property
     def processes(self) -> int:
@@ -137,7 +141,7 @@ class Submission:
             raise UserError(
                 f"{error} The cluster file's stages.adapter sets their number."
             ) from None
-        standings = survey(self.recipe, self.run, STAGES)
+        standings = survey(self.recipe, self.run)
         for standing in standings:
             if standing.stage in self.borrowed and standing.folder.is_symlink():
                 standing.state = "new"

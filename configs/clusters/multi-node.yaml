@@ -14,13 +14,14 @@ env:
 sbatch:
   mail-type: FAIL
 stages:
-  curate:
+  curate: &fetching
     partition: cpu
     array: 8
     gpus: 0
     cpus: 32
     env: {HF_HUB_OFFLINE: "0"}
   picks: {gpus: 1}
+  pairs: *fetching
   loras: {array: 14}
   triplets: {array: 32}
   encode: {array: 32}

@@ -6,6 +6,7 @@ memory: 64G
 stages:
   curate: {array: 4, gpus: 0, cpus: 16}
   picks: {gpus: 1}
+  pairs: {gpus: 0, cpus: 16}
   loras: {array: 7}
   triplets: {array: 8}
   encode: {array: 8}

@@ -1,4 +1,4 @@
-"""What `curate.source` names, and its images shard by shard."""
+"""What a `source` names, and its images shard by shard."""
 
 import glob
 import itertools
@@ -30,7 +30,7 @@ Kind = Literal["folder", "table", "mirror"]
 MAX_FILES = 100_000  # Tables or tars that a pattern may name. PD12M's mirror has about 2,500.
 _TARS, _TABLES = (".tar", ".tar.gz", ".tgz"), (".parquet", ".csv", ".tsv", ".jsonl")
 _TRIED = 3
-_FIX = "Set curate.source to a folder of images, to tables of URLs, or to WebDataset shards."
+_FIX = "Set {}.source to a folder of images, to tables of URLs, or to WebDataset shards."
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,17 @@ class Source:
 
 def find_source(settings: Curate) -> Source:
     location, folder = settings.source, local_path(settings.source)
+    fix = _FIX.format(settings.SECTION)
     if folder and folder.is_dir():
-        return _in_folder(folder)
+        return _in_folder(folder, fix)
     if not location.lower().endswith((*_TARS, *_TABLES)):
         what = "Cannot tell what is at" if is_url(location) else "There is no folder"
-        raise UserError(f"{what} {location}. {_FIX}")
-    files = [location] if folder and folder.is_file() else _expand(location, settings.download)
+        raise UserError(f"{what} {location}. {fix}")
+    files = [location] if folder and folder.is_file() else _expand(location, settings.download, fix)
     return Source("mirror" if location.lower().endswith(_TARS) else "table", files)
 
 
-def _in_folder(folder: Path) -> Source:
+def _in_folder(folder: Path, fix: str) -> Source:
     """The commonest kind of file decides, so a cover picture or a backup archive does not."""
     names = list(walk_files(folder))
     images = sum(map(is_image_name, names))
@@ -81,11 +82,11 @@ def _in_folder(folder: Path) -> Source:
         if len(files) >= max(1, images):
             return Source(kind, files)
     if not images:
-        raise UserError(f"{folder} holds no images ({' '.join(SUFFIXES)}). {_FIX}")
+        raise UserError(f"{folder} holds no images ({' '.join(SUFFIXES)}). {fix}")
     return Source("folder", [str(folder)])
 
 
-def _expand(pattern: str, settings: Download) -> list[str]:
+def _expand(pattern: str, settings: Download, fix: str) -> list[str]:
     """Expand `{000..124}` and `*`."""
     if any(abs(int(b) - int(a)) > MAX_FILES for a, b in re.findall(r"{(\d+)\.\.(\d+)", pattern)):
         raise UserError(f"{pattern} names more than {MAX_FILES:,} files. Check its range.")
@@ -103,7 +104,7 @@ def _expand(pattern: str, settings: Download) -> list[str]:
 
     files = list(retrying(pattern, names, settings))
     if not files:
-        raise UserError(f"No file matches {pattern}. {_FIX}")
+        raise UserError(f"No file matches {pattern}. {fix}")
     return files
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from scadapter.configs.errors import UserError
 from scadapter.models.weight_files import WeightFile
 
-MAX_PAIRS = 100_000
 SIZE = 512  # The side at which the published figures were taken.
 WEIGHTS = {
     "inception": WeightFile(
@@ -58,6 +57,9 @@ METRICS = {
         ("vgg",),
         "Root mean square difference of the Gram matrices of result and style, averaged over "
         "VGG-16's relu1_2, relu2_2, relu3_2 and relu4_2.",
+    ),
+    "gm_drop": Definition(
+        ("vgg",), "The share by which the results' mean GM is below the untouched contents'."
     ),
     "pd": Definition(
         ("vgg",), "Root mean square difference of result and content at VGG-16's relu4_2."

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, interpolate, normalize
 from torchvision.transforms.v2 import functional as transforms
 
+from scadapter.models.adain import gram
 from scadapter.models.metrics.fid import art_inception
 from scadapter.models.steering import ImageEncoder
-from scadapter.models.vgg import IMAGENET, Vgg, gram
+from scadapter.models.vgg import IMAGENET, Vgg
 from scadapter.models.weight_files import read_tensors
 
 Seen = dict[str, Tensor]
@@ -65,15 +66,19 @@ class Perceptual(Judge):
         self.vgg = Vgg(files["vgg"])
 
     def content(self, pixels: Tensor) -> Seen:
-        return {"deep": self.vgg(pixels)[-1]}
+        layers = self.vgg(pixels)
+        return _grams(layers) | {"deep": layers[-1]}
 
     def style(self, pixels: Tensor) -> Seen:
-        return {f"gram{depth}": gram(maps) for depth, maps in enumerate(self.vgg(pixels))}
+        return _grams(self.vgg(pixels))
 
     def result(self, pixels: Tensor, content: Seen, style: Seen) -> Seen:
-        layers = self.vgg(pixels)
-        grams = [_rms(gram(maps) - style[f"gram{depth}"]) for depth, maps in enumerate(layers)]
-        return {"gm": torch.stack(grams).mean(0), "pd": _rms(layers[-1] - content["deep"])}
+        def distance(grams: Seen) -> Tensor:
+            return torch.stack([_rms(grams[key] - style[key]) for key in style]).mean(0)
+
+        own = self.content(pixels)
+        deep = _rms(own["deep"] - content["deep"])
+        return {"gm": distance(own), "untouched": distance(content), "pd": deep}
 
 
 class _Embedding(Judge):
@@ -165,6 +170,10 @@ def leak(results: Tensor, styles: Tensor) -> Tensor:
     """
     others = (results.sum(1, keepdim=True) - results) / (len(styles) - 1)
     return 100 * ((results - others) * styles).sum(-1)
+
+
+def _grams(layers: list[Tensor]) -> Seen:
+    return {f"gram{depth}": gram(maps) for depth, maps in enumerate(layers)}
 
 
 def _rms(values: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from scadapter.configs.fields import Name
 from scadapter.configs.loading import change_recipe
 from scadapter.configs.schema import WITHOUT_TRAINING, Recipe
 from scadapter.pipelines.running.folder import check_folder, discard_if_stale, mark_as_run
-from scadapter.pipelines.running.graph import STAGES, Stage
+from scadapter.pipelines.running.graph import EVALUATE, Stage, stages_of
 from scadapter.pipelines.running.records import survey
 from scadapter.pipelines.running.runner import Job
 
@@ -41,17 +41,24 @@ class Trial:
         standings = survey(self.recipe, self.run, stages)
         return all(one.state == "finished" for one in standings if one.stage in stages)
 
-    def link(self, discard_stale: bool) -> None:
-        """The links are relative, so the run's folder may be moved as a whole."""
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return stages_of(self.recipe)
+
+    def claim(self) -> None:
         check_folder(self.recipe, self.run)
         mark_as_run(self.run)
-        for stage in STAGES:
+
+    def link(self, discard_stale: bool) -> None:
+        """The links are relative, so the run's folder may be moved as a whole."""
+        self.claim()
+        for number, stage in enumerate(self.stages):
             folder, owner = self.run / stage.name, self.owners.get(stage)
             target = owner and Path(os.path.relpath(owner.run / stage.name, self.run))
             if folder.is_symlink() and folder.readlink() != target:
                 folder.unlink()
             if target and discard_stale and not folder.is_symlink() and folder.exists():
-                discard_if_stale(survey(self.recipe, self.run, ())[STAGES.index(stage)])
+                discard_if_stale(survey(self.recipe, self.run, ())[number])
             if target:
                 with contextlib.suppress(FileExistsError):
                     folder.symlink_to(target)
@@ -71,10 +78,12 @@ class Ablation:
         """Each run with the stages to take it through, owners before those that borrow."""
         needed: dict[Path, tuple[Trial, set[Stage]]] = {}
         for trial in self.trials:
-            for stage in STAGES:
+            for stage in trial.stages:
                 owner = trial.owners.get(stage, trial)
                 needed.setdefault(owner.run, (owner, set()))[1].add(stage)
-        return [(owner, tuple(s for s in STAGES if s in its)) for owner, its in needed.values()]
+        return [
+            (owner, tuple(s for s in owner.stages if s in its)) for owner, its in needed.values()
+        ]
 
     def describe(self) -> str:
         return "\n".join(
@@ -82,14 +91,9 @@ class Ablation:
             for trial, stages in self.work()
         )
 
-    def prepare(self) -> None:
-        """The recipe's own folder holds the table, even if no variant takes a stage from it."""
-        check_folder(self.base.recipe, self.base.run)
-        mark_as_run(self.base.run)
-
     def jobs(self, discard_stale: bool) -> Iterator[Job]:
         """A finished run is left alone, so that several commands may share the variants out."""
-        self.prepare()
+        self.base.claim()  # It holds the table, even if no variant takes a stage from it.
         for trial, stages in self.work():
             trial.link(discard_stale)
             if not trial.has_finished(stages):
@@ -97,7 +101,7 @@ class Ablation:
                 yield Job(trial.recipe, trial.run, stages, None, discard_stale)
 
     def finished(self) -> "Ablation":
-        trials = [trial for trial in self.trials if trial.has_finished(STAGES)]
+        trials = [trial for trial in self.trials if trial.has_finished(trial.stages)]
         if not trials:
             raise UserError(f"No run of {self.folder} is finished with these settings.")
         if len(trials) < len(self.trials):
@@ -123,7 +127,7 @@ def plan_ablation(
     if not 0 < seeds * len(changes) <= MAX_RUNS:
         raise UserError(f"An ablation has from 1 to {MAX_RUNS:,} runs. Change --seeds.")
     base = Trial("", recipe, run, {})
-    makers = [(stage, stage.settings(recipe), base) for stage in STAGES]
+    makers = [(stage, stage.settings(recipe), base) for stage in base.stages]
     trials = []
     for name, change in changes.items():
         try:
@@ -135,12 +139,12 @@ def plan_ablation(
             seeded = change_recipe(varied, seed, path.parent)
             folder = run / FOLDER / name / f"seed-{seeded.training_seed}"
             trial = Trial(name, seeded, run if seeded == recipe else folder, {})
-            for stage in STAGES if trial.run != run else ():
+            for stage in trial.stages if trial.run != run else ():
                 settings = stage.settings(seeded)
                 same = (
                     maker for its, theirs, maker in makers if (its, theirs) == (stage, settings)
                 )
-                if stage is not STAGES[-1] and (owner := next(same, None)):
+                if stage is not EVALUATE and (owner := next(same, None)):
                     trial.owners[stage] = owner
                 else:
                     makers.append((stage, settings, trial))

@@ -8,7 +8,7 @@ from scadapter.configs.locations import STANDIN
 from scadapter.data.files import read_json, write_bytes, write_csv
 from scadapter.data.images import to_jpeg
 from scadapter.data.seeds import derive_seed
-from scadapter.data.sheets import contact_sheet
+from scadapter.data.sheets import contact_sheet, thumbnail_side
 from scadapter.pipelines.evaluation.ablation import Ablation, Trial
 from scadapter.pipelines.evaluation.paper import paper_figures
 from scadapter.pipelines.evaluation.protocols import protocols_of
@@ -99,6 +99,6 @@ def _draw_sheet(ablation: Ablation, trials: Sequence[Trial]) -> None:
         inputs = shown[0].content(row), shown[0].references(row)[column]
         results = [protocol.results(row, column + 1)[column] for protocol in shown]
         rows.append([*(picture.full() for picture in inputs), *results])
-    side = min(256, max(128, ablation.base.recipe.resolution))
+    side = thumbnail_side(ablation.base.recipe.resolution)
     sheet = contact_sheet(rows, ["content", "style", *(trial.variant for trial in trials)], side)
     write_bytes(ablation.folder / "sheet.jpg", to_jpeg(sheet, 90))

@@ -7,10 +7,11 @@ from typing import Any
 from scadapter.configs.documents import did_you_mean
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import read_config
+from scadapter.configs.schema import MAX_PAIRS
 from scadapter.data.files import write_json
 from scadapter.data.results import Grid
 from scadapter.models.export import locate_export
-from scadapter.models.metrics.catalogue import MAX_PAIRS, METRICS
+from scadapter.models.metrics.catalogue import METRICS
 from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.standins import provide
 from scadapter.pipelines.templates import figure, interval

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.locations import local_path
-from scadapter.configs.schema import Evaluate, Folders
+from scadapter.configs.schema import MAX_PAIRS, Evaluate, Folders
 from scadapter.data.images import find_images
 from scadapter.data.results import Grid
-from scadapter.models.metrics.catalogue import MAX_PAIRS
 
 MAX_IMAGES = 10_000  # The silhouette takes time by the square of this.
 

@@ -15,6 +15,7 @@ from scadapter.models.pictures import Picture
 from scadapter.pipelines.evaluation.inputs import plan_grid
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.stages.pairs import testing_folders
 
 
 class Protocol:
@@ -96,5 +97,8 @@ class FolderPairs(Protocol):
 
 
 def protocols_of(context: Context) -> list[Protocol]:
-    given = context.recipe.evaluate.protocols.items()
-    return [HeldOutLooks(context), *(FolderPairs(context, *one) for one in given)]
+    """The first is on the run's own held-out images."""
+    given = [FolderPairs(context, *one) for one in context.recipe.evaluate.protocols.items()]
+    if context.recipe.data == "pairs":
+        return [FolderPairs(context, "test", testing_folders(context.run)), *given]
+    return [HeldOutLooks(context), *given]

@@ -8,7 +8,7 @@ from scadapter.configs.loading import dump_recipe
 from scadapter.configs.locations import STANDIN
 from scadapter.data.files import write_bytes
 from scadapter.data.images import to_jpeg
-from scadapter.data.sheets import contact_sheet, with_inset
+from scadapter.data.sheets import contact_sheet, thumbnail_side, with_inset
 from scadapter.models.pipeline import SCAdapterPipeline
 from scadapter.pipelines.evaluation.charts import plot_losses
 from scadapter.pipelines.evaluation.paper import paper_figures
@@ -25,7 +25,7 @@ _OMEGAS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _PICTURES = [
     ("evaluate/artistic.jpg", "artistic", "Artistic transfer", "Contents down, styles across."),
     ("evaluate/photo.jpg", "photo", "Photo-realistic transfer", "Contents down, styles across."),
-    ("evaluate/sheet.jpg", "transfers", "Held-out transfers", "Each inset is the reference."),
+    ("evaluate/sheet.jpg", "transfers", "Held-out transfers", "Training saw none of these images."),
     ("evaluate/omega.jpg", "omega", "Omega", "From the content's own look to the reference's."),
     ("evaluate/clusters.png", "clusters", "Style clusters", "Each point is an image."),
     ("evaluate/losses.png", "losses", "Losses", "Held-out losses are under fixed noise."),
@@ -34,9 +34,9 @@ _PICTURES = [
 
 
 def draw_sheets(context: Context, protocols: Sequence[Protocol], pipe: SCAdapterPipeline) -> None:
-    side = min(256, max(96, context.recipe.resolution))
+    side = thumbnail_side(context.recipe.resolution)
     for protocol in protocols:
-        name = protocol.name if isinstance(protocol, FolderPairs) else "sheet"
+        name = "sheet" if protocol is protocols[0] else protocol.name
         write_bytes(context.folder / f"{name}.jpg", to_jpeg(_grid(protocol, side), 90))
     if not context.recipe.evaluate.baseline:
         shown = protocols[min(1, len(protocols) - 1)]

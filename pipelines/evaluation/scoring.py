@@ -154,6 +154,9 @@ def _statistic(metric: str, results: Seen, styles: Seen) -> Callable[[Tensor, Te
     if metric == "artfid":
         lpips = grid_mean(results["lpips"])
         return lambda *chosen: (1 + lpips(*chosen)) * (1 + fid(*chosen))
+    if metric == "gm_drop":
+        ours, untouched = grid_mean(results["gm"]), grid_mean(results["untouched"])
+        return lambda *chosen: 1 - ours(*chosen) / base if (base := untouched(*chosen)) else 0.0
     if metric == "leak":
         return grid_mean(judges.leak(results["dino"], styles["dino"]))
     return fid if metric == "fid" else grid_mean(results[metric])

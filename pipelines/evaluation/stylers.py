@@ -9,8 +9,7 @@ from scadapter.data.grouping import in_batches
 from scadapter.data.pixels import to_image
 from scadapter.models.baselines.styleid import Inversion, StyleID
 from scadapter.models.pictures import Picture
-from scadapter.models.pipeline import SCAdapterPipeline
-from scadapter.models.precision import choose_dtype
+from scadapter.models.pipeline import SCAdapterPipeline, load_pipeline
 from scadapter.models.transfer import latent_adain
 from scadapter.pipelines.running.context import Context
 
@@ -18,12 +17,10 @@ Styler = Callable[[Picture, Sequence[Picture], int], list[Image.Image]]  # Conte
 _INVERSION_BYTES = 8e9  # Styles beyond these are inverted again for each content.
 
 
-def load_pipeline(context: Context) -> SCAdapterPipeline:
-    recipe, device = context.recipe, context.team.device
-    dtype = choose_dtype(recipe.trainer.precision, device)
-    pipe = SCAdapterPipeline.from_pretrained(context.run / "export", device, dtype)
+def run_pipeline(context: Context) -> SCAdapterPipeline:
+    recipe = context.recipe
+    pipe = load_pipeline(context.run / "export", recipe.trainer.precision, context.team.device)
     pipe.batch_size = recipe.trainer.batch_size
-    pipe.set_progress_bar_config(disable=True)
     if recipe.evaluate.baseline == "instantstyle":
         pipe.adapter.keep_style_block(pipe.backbone.is_xl)
     return pipe

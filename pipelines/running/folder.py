@@ -11,7 +11,7 @@ from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import read_json, remove, write_bytes, write_json
 from scadapter.pipelines.evaluation.inputs import check_protocols
-from scadapter.pipelines.running.graph import STAGES, Stage, find_stage
+from scadapter.pipelines.running.graph import ADAPTER, EVALUATE, EXPORT, Stage, stages_of
 from scadapter.pipelines.running.inputs import count_examples
 from scadapter.pipelines.running.records import SETTINGS, Standing, refuse_stale
 
@@ -22,17 +22,18 @@ CONFIG, REPORT, IDENTITY = "config.yaml", "report.html", "run.json"
 def check_folder(recipe: Recipe, run: Path) -> None:
     if run.exists() and not run.is_dir():
         raise UserError(f"{run} is a file. Give a folder as --out.")
-    source = local_path(recipe.curate.source)
-    if source and run.resolve().is_relative_to(source.resolve()):
-        raise UserError(f"{run} is inside curate.source. Give an --out that is outside it.")
-    start = local_path(recipe.adapter.init or "")
+    for stage, settings in recipe.sources.items():
+        source = local_path(settings.source)
+        if source and run.resolve().is_relative_to(source.resolve()):
+            raise UserError(f"{run} is inside {stage}.source. Give an --out that is outside it.")
+    start, stages = local_path(recipe.adapter.init or ""), stages_of(recipe)
     if start and any(
-        start.resolve().is_relative_to(run.resolve() / stage.name) for stage in STAGES
+        start.resolve().is_relative_to(run.resolve() / stage.name) for stage in stages
     ):
         raise UserError(
             f"adapter.init is inside {run}, which would replace it. Give another --out."
         )
-    names = (CONFIG, REPORT, *(stage.name for stage in STAGES))
+    names = (CONFIG, REPORT, *(stage.name for stage in stages))
     taken = [name for name in names if (run / name).exists()]
     if taken and not (run / IDENTITY).exists():
         raise UserError(f"{run} is not a run's folder, and has its own {taken[0]}. Change --out.")
@@ -41,14 +42,15 @@ def check_folder(recipe: Recipe, run: Path) -> None:
 def check_inputs(recipe: Recipe, standings: list[Standing]) -> None:
     """The images that stages will start from, so that a typing mistake deletes nothing."""
     states = {standing.stage.name: standing.state for standing in standings}
-    if states["curate"] in ("new", "stale"):
-        from scadapter.data.sources.source import find_source
+    for stage, settings in recipe.sources.items():
+        if states[stage] in ("new", "stale"):
+            from scadapter.data.sources.source import find_source
 
-        source = find_source(recipe.curate)
-        if states["curate"] == "stale":
-            source.try_out(recipe.curate)
-    for name, style in recipe.styles.items() if states["loras"] != "finished" else ():
-        if style.examples:
+            source = find_source(settings)
+            if states[stage] == "stale":
+                source.try_out(settings)
+    for name, style in recipe.styles.items():
+        if style.examples and states["loras"] != "finished":
             count_examples(name, style.examples)
     if states["evaluate"] != "finished":
         check_protocols(recipe.evaluate)
@@ -56,8 +58,7 @@ def check_inputs(recipe: Recipe, standings: list[Standing]) -> None:
 
 def is_set_aside(standing: Standing, stages: Sequence[Stage]) -> bool:
     """Results of fewer steps stay in place until a run gets as far as `adapter`."""
-    reaches_adapter = STAGES.index(stages[-1]) >= STAGES.index(find_stage("adapter"))
-    return standing.state == "outgrown" and reaches_adapter
+    return standing.state == "outgrown" and stages[-1] in (ADAPTER, EXPORT, EVALUATE)
 
 
 def adopt(
@@ -65,7 +66,7 @@ def adopt(
     run: Path,
     standings: list[Standing],
     discard_stale: bool,
-    stages: Sequence[Stage] = STAGES,
+    stages: Sequence[Stage],
 ) -> None:
     """Clear away what `recipe` outdates, and save it as the run's. Needs the run's lock."""
     if not discard_stale:
@@ -124,7 +125,7 @@ def _discard(standing: Standing) -> None:
     doomed = folder.with_name(f".discarded-{folder.name}")
     folder.rename(doomed)
     remove(doomed)
-    if standing.stage is STAGES[-1]:
+    if standing.stage is EVALUATE:
         remove(folder.with_name(REPORT))
 
 
@@ -132,7 +133,7 @@ def _set_aside(standing: Standing) -> None:
     run, record = standing.folder.parent, read_json(standing.folder / SETTINGS)
     shelf = run / "earlier" / f"step-{record['settings']['adapter.steps']}"
     shelf.mkdir(parents=True, exist_ok=True)
-    if standing.stage is STAGES[-1] and (run / REPORT).exists():
+    if standing.stage is EVALUATE and (run / REPORT).exists():
         (run / REPORT).replace(shelf / REPORT)
     target = shelf / standing.folder.name
     target = target.with_name(f"{target.name}-{record['id']}") if target.exists() else target

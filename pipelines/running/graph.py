@@ -1,12 +1,12 @@
 """The stages in order, and the settings on which each one's result depends."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from scadapter.configs.documents import did_you_mean
 from scadapter.configs.errors import UserError
+from scadapter.configs.keys import matches
+from scadapter.configs.methods import METHODS, Data
 from scadapter.configs.schema import Evaluate, Preset, Recipe, Sampling
 
 _FILTER = ("triplets.keep", "styles.*.min_structure")
@@ -20,7 +20,7 @@ _OPERATIONAL = (
 # Version 1 of a stage's record has no place for these, and their defaults are what it means. They
 # are recorded only when they are set, so that every stored run still fits its recipe.
 _RECORDED_IF_SET = (
-    *("method", "extractor.content", "extractor.looks"),
+    *("method", "models.encoder", "models.vdvae", "extractor.content", "extractor.looks"),
     *("adapter.init", "adapter.seed", "adapter.network.style_attention"),
     *(f"{preset}.{key}" for preset in ("sampling", "presets.*") for key in _PRESET_KEYS),
     *(f"evaluate.{key}" for key in Evaluate.model_fields.keys() - {"contents"}),
@@ -38,7 +38,7 @@ class Stage:
     revisable: tuple[str, ...] = ()  # A change to these keeps the stage's work, and goes on.
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
-        keys = [key for stage in STAGES[: STAGES.index(self) + 1] for key in stage.keys]
+        keys = [key for stage in select_stages(recipe, until=self.name) for key in stage.keys]
         changed = recipe.flat(defaults=False)
         return {
             key: value
@@ -51,42 +51,57 @@ class Stage:
 
 _DIFFUSION = ("backbone", "vae", "clip")
 _SAMPLING = (*_DIFFUSION, "canny", "tile")
+_STYLIZING = (*_SAMPLING, "encoder")
 _SCORING = ("evaluate.metrics", "evaluate.clusters")
 _PICKING = ("seed", "max_aspect", "models.clip", "curate.picks", "curate.held_out")
-STAGES = (
-    Stage("curate", "split", ("resolution", "curate", *_PICKING), ("clip",), revisable=_PICKING),
-    Stage(
-        "loras",
-        "split",
-        ("models.backbone", "models.vae", "styles", "loras"),
-        _DIFFUSION,
-        unaffected_by=(*_FILTER, *_RENDERING),
-    ),
-    Stage("triplets", "split", ("models", "triplets"), _SAMPLING, revisable=_FILTER),
-    Stage("encode", "split", ("encode",), _DIFFUSION, unaffected_by=_FILTER),
-    Stage("extractor", "single", ("extractor", "adapter.init")),
-    Stage("adapter", "together", ("method", "adapter"), _SAMPLING, revisable=("adapter.steps",)),
-    Stage("export", "single", ("sampling", "presets"), _SAMPLING),
-    Stage("evaluate", "split", ("evaluate",), _SAMPLING, revisable=_SCORING),
+_SPLITTING = ("pairs.held_out", "pairs.train", "pairs.validation", "pairs.test_*")
+_CURATE = Stage(
+    "curate", "split", ("resolution", "curate", *_PICKING), ("clip",), revisable=_PICKING
 )
+_DATA: dict[Data, tuple[Stage, ...]] = {
+    "triplets": (
+        Stage(
+            "loras",
+            "split",
+            ("models.backbone", "models.vae", "styles", "loras"),
+            _DIFFUSION,
+            unaffected_by=(*_FILTER, *_RENDERING),
+        ),
+        Stage("triplets", "split", ("models", "triplets"), _SAMPLING, revisable=_FILTER),
+        Stage("encode", "split", ("encode",), _DIFFUSION, unaffected_by=_FILTER),
+        Stage("extractor", "single", ("extractor", "adapter.init")),
+    ),
+    "pairs": (Stage("pairs", "split", ("pairs",), revisable=(*_PICKING, *_SPLITTING)),),
+}
+ADAPTER = Stage(
+    "adapter",
+    "together",
+    ("method", "models", "adapter", *METHODS),
+    (*_STYLIZING, "vdvae"),
+    revisable=("adapter.steps",),
+)
+EXPORT = Stage("export", "single", ("sampling", "presets"), _STYLIZING)
+EVALUATE = Stage("evaluate", "split", ("evaluate",), _STYLIZING, revisable=_SCORING)
 
 
-def matches(key: str, patterns: Iterable[str]) -> bool:
-    """Whether `key` is one of `patterns`, or lies under one."""
-    return any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in patterns)
+def stages_of(recipe: Recipe) -> tuple[Stage, ...]:
+    return (_CURATE, *_DATA[recipe.data], ADAPTER, EXPORT, EVALUATE)
 
 
-def find_stage(name: str) -> Stage:
-    names = [stage.name for stage in STAGES]
-    if name not in names:
+def find_stage(recipe: Recipe, name: str) -> Stage:
+    stages = {stage.name: stage for stage in stages_of(recipe)}
+    if name not in stages:
         raise UserError(
-            f"There is no stage {name}. The stages are {', '.join(names)}."
-            + did_you_mean(name, names)
+            f"There is no stage {name}. The stages are {', '.join(stages)}."
+            + did_you_mean(name, stages)
         )
-    return STAGES[names.index(name)]
+    return stages[name]
 
 
-def select_stages(only: str | None = None, until: str | None = None) -> tuple[Stage, ...]:
+def select_stages(
+    recipe: Recipe, only: str | None = None, until: str | None = None
+) -> tuple[Stage, ...]:
     if only:
-        return (find_stage(only),)
-    return STAGES[: STAGES.index(find_stage(until)) + 1] if until else STAGES
+        return (find_stage(recipe, only),)
+    stages = stages_of(recipe)
+    return stages[: stages.index(find_stage(recipe, until)) + 1] if until else stages

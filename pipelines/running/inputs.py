@@ -15,6 +15,7 @@ from scadapter.data.sources.folder import source_files
 from scadapter.models import hub
 from scadapter.models.export import locate_start
 from scadapter.models.metrics import catalogue
+from scadapter.models.weight_files import WeightFile
 from scadapter.pipelines.running.graph import Stage
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,13 @@ def needed_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, str]:
     return {role: getattr(recipe.models, role) for role in roles if getattr(recipe.models, role)}
 
 
+def locate_model(role: str, location: str, download: bool = True) -> Path:
+    """A folder, or for a role that has no layout, one file."""
+    if role in hub.LAYOUTS:
+        return hub.locate(location, hub.LAYOUTS[role], download)
+    return WeightFile(location).locate(download)
+
+
 def count_examples(name: str, location: str) -> int:
     count = len(find_images(local_path(location) or Path(location)))
     if not count:
@@ -38,14 +46,14 @@ def count_examples(name: str, location: str) -> int:
 def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
     stages = list(stages)
     needed = needed_models(recipe, stages).items()
-    paths = {location: hub.locate(location, hub.LAYOUTS[role]) for role, location in needed}
+    paths = {location: locate_model(role, location) for role, location in needed}
     if any(stage.name == "loras" for stage in stages):
         loras = [style.lora for style in recipe.styles.values() if style.lora]
         paths |= {lora: hub.locate_file(lora) for lora in loras}
     if any(stage.name == "export" for stage in stages):
         few_step = (preset.lora for preset in (recipe.sampling, *recipe.presets.values()))
         paths |= {lora: hub.locate_file(lora) for lora in few_step if lora}
-    if recipe.evaluate.protocols and any(stage.name == "evaluate" for stage in stages):
+    if recipe.takes_metrics and any(stage.name == "evaluate" for stage in stages):
         paths |= fetch_metric_weights(recipe)
     if recipe.adapter.init and any(stage.name in _WARM for stage in stages):
         paths[recipe.adapter.init] = locate_start(recipe.adapter.init)
@@ -68,9 +76,9 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
     """
     found: dict[str, str | None] = {}
     for role, location in needed_models(recipe, [stage]).items():
-        found[f"models.{role}"] = _model_signature(location, hub.LAYOUTS[role])
-    if stage.name == "curate":
-        found["curate.source"] = _source_signature(recipe.curate)
+        found[f"models.{role}"] = _model_signature(role, location)
+    if stage.name in recipe.sources:
+        found[f"{stage.name}.source"] = _source_signature(recipe.sources[stage.name])
     if stage.name == "loras":
         for name, style in recipe.styles.items():
             for key, given in (("lora", style.lora), ("examples", style.examples)):
@@ -91,13 +99,14 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def _model_signature(location: str, layout: hub.Layout) -> str | None:
+def _model_signature(role: str, location: str) -> str | None:
     if path := local_path(location):
         return _digest([path])
     try:
-        return hub.locate(location, layout, download=False).name  # The commit.
+        path = locate_model(role, location, download=False)
     except UserError:
         return None
+    return path.name if path.is_dir() else _digest([path])  # A folder is named after its commit.
 
 
 def _source_signature(settings: Curate) -> str | None:

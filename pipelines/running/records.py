@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from scadapter.configs.errors import UserError
+from scadapter.configs.keys import matches
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import check_version, read_json, write_json
-from scadapter.pipelines.running.graph import STAGES, Stage, matches
+from scadapter.pipelines.running.graph import Stage, stages_of
 from scadapter.pipelines.running.inputs import needed_models, signatures
 
 VERSION = 1
@@ -71,14 +72,14 @@ class Standing:
         write_json(self.folder / MANIFEST, manifest)
 
 
-def survey(recipe: Recipe, run: Path, examined: Collection[Stage] = STAGES) -> list[Standing]:
-    """Every stage's standing. Only the inputs of `examined` stages are read afresh."""
+def survey(recipe: Recipe, run: Path, examined: Collection[Stage] | None = None) -> list[Standing]:
+    """Every stage's standing. If some are `examined`, only their inputs are read afresh."""
     standings: list[Standing] = []
     inputs: dict[str, str] = {}
-    for stage in STAGES:
+    for stage in stages_of(recipe):
         standing = Standing(stage, run / stage.name, stage.settings(recipe), {})
         record = _read_record(standing.folder)
-        if stage in examined:
+        if examined is None or stage in examined:
             inputs = inputs | signatures(recipe, stage)
         if record:
             _compare(standing, record, inputs, recipe)

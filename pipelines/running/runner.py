@@ -16,7 +16,7 @@ from scadapter.data.files import remove_partials, write_bytes
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.folder import CONFIG, adopt, check_folder, wandb_group
-from scadapter.pipelines.running.graph import STAGES, Stage
+from scadapter.pipelines.running.graph import Stage, stages_of
 from scadapter.pipelines.running.inputs import fetch_models, needed_models
 from scadapter.pipelines.running.launch import count_devices, launch
 from scadapter.pipelines.running.locks import lock
@@ -35,7 +35,7 @@ class RanksFailedError(Exception):
 class Job:
     recipe: Recipe
     run: Path
-    stages: tuple[Stage, ...] = STAGES
+    stages: tuple[Stage, ...]
     part: tuple[int, int] | None = None  # Do one share of a split stage, and do not finish it.
     discard_stale: bool = False
 
@@ -43,7 +43,9 @@ class Job:
 def execute(job: Job, team: Team) -> None:
     check_folder(job.recipe, job.run)
     if job.part and (len(job.stages) > 1 or job.stages[0].kind != "split"):
-        splitting = ", ".join(stage.name for stage in STAGES if stage.kind == "split")
+        splitting = ", ".join(
+            stage.name for stage in stages_of(job.recipe) if stage.kind == "split"
+        )
         raise UserError(f"--part needs --only with one of {splitting}.")
     if team.size > 1:
         _check_team(job.recipe, team, job.stages)
@@ -83,7 +85,7 @@ def _prepare(job: Job, locks: contextlib.ExitStack) -> list[Standing]:
         standings = survey(job.recipe, job.run, () if begun else job.stages)
         if not job.discard_stale:
             refuse_stale(standings)
-        for earlier in standings[: STAGES.index(job.stages[0])]:
+        for earlier in standings[: stages_of(job.recipe).index(job.stages[0])]:
             if earlier.state != "finished":
                 raise UserError(
                     f"{job.stages[0].name} needs {earlier.stage.name}, which is not finished. "
@@ -97,7 +99,7 @@ def _prepare(job: Job, locks: contextlib.ExitStack) -> list[Standing]:
             standings = survey(job.recipe, job.run, job.stages)
         adopt(job.recipe, job.run, standings, job.discard_stale, job.stages)
         if job.part and unfinished:
-            standings[STAGES.index(unfinished[0])].begin()
+            standings[stages_of(job.recipe).index(unfinished[0])].begin()
     for standing in chosen:
         if standing.state == "finished":
             log.info("%s: finished earlier.", standing.stage.name)

@@ -127,7 +127,7 @@ class Tracker:
                 reinit="create_new",
                 dir=run,
                 mode=mode,
-                config=recipe.model_dump(mode="json"),
+                config=recipe.document(),
                 settings=wandb.Settings(console="off", init_timeout=PATIENCE / 2),
             )
 

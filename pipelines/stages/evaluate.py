@@ -24,7 +24,7 @@ from scadapter.pipelines.evaluation.protocols import (
 from scadapter.pipelines.evaluation.report import draw_sheets, write_report
 from scadapter.pipelines.evaluation.scores import Score
 from scadapter.pipelines.evaluation.scoring import Scorer
-from scadapter.pipelines.evaluation.stylers import load_pipeline, make_styler
+from scadapter.pipelines.evaluation.stylers import make_styler, run_pipeline
 from scadapter.pipelines.evaluation.timing import time_styler
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.records import MANIFEST
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def work(context: Context) -> None:
-    styler = functools.cache(lambda: make_styler(context, load_pipeline(context)))
+    styler = functools.cache(lambda: make_styler(context, run_pipeline(context)))
     units = [(one, row) for one in protocols_of(context) for row in range(len(one.contents))]
 
     def is_done(unit: tuple[Protocol, int]) -> bool:
@@ -48,7 +48,7 @@ def work(context: Context) -> None:
 
 
 def finish(context: Context) -> dict[str, Any]:
-    protocols, pipe = protocols_of(context), load_pipeline(context)
+    protocols, pipe = protocols_of(context), run_pipeline(context)
     scores: dict[str, Score] = {}
     for protocol in protocols:
         if isinstance(protocol, HeldOutLooks):

@@ -11,7 +11,7 @@ from scadapter.models.export import CARD, write_export
 from scadapter.pipelines.cards import model_card
 from scadapter.pipelines.methods import module_class
 from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.graph import find_stage
+from scadapter.pipelines.running.graph import EXPORT
 from scadapter.pipelines.running.inputs import needed_models
 from scadapter.pipelines.stages import adapter
 
@@ -20,7 +20,7 @@ def finish(context: Context) -> dict[str, Any]:
     recipe, folder = context.recipe, context.folder
     trained = load_file(context.run / "adapter" / adapter.WEIGHTS)
     weights, own_settings = module_class(recipe.method).exported(context, trained)
-    needed = needed_models(recipe, [find_stage("export")]).items()
+    needed = needed_models(recipe, [EXPORT]).items()
     config = ExportConfig(
         method=recipe.method,
         models=Models(**{role: hub.pinned(place, hub.LAYOUTS[role]) for role, place in needed}),

@@ -31,8 +31,8 @@ from scadapter.data.seeds import derive_rng, derive_seed
 from scadapter.data.sheets import contact_sheet
 from scadapter.data.views import Views
 from scadapter.models import hub
-from scadapter.models.backbone import Backbone
-from scadapter.models.losses import denoising_loss, encode_moments, sample_latents, to_timesteps
+from scadapter.models.backbone import Backbone, encode_moments
+from scadapter.models.losses import denoising_loss, sample_latents, to_timesteps
 from scadapter.pipelines.embedding import Embedder
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context

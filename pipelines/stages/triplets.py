@@ -74,7 +74,7 @@ class Renderer(Predictor):
 
     @cached_property
     def clip(self) -> Clip:
-        return Clip(self.context.recipe.models.clip, self.context.team.device)
+        return Clip(self.context.recipe.models.location("clip"), self.context.team.device)
 
     def render(self, unit: Unit) -> list[Record]:
         context, source = self.context, self.context.shards("curate")

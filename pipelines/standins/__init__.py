@@ -10,7 +10,7 @@ from scadapter.configs.locations import STANDIN, standins_folder
 from scadapter.data.files import atomic
 from scadapter.pipelines.running.locks import lock
 
-DEMO = Path(__file__).parent / "demo"
+DEMO, STYDIFF = (Path(__file__).parent / name for name in ("demo", "stydiff"))
 
 
 def provide(settings: Iterable[object]) -> None:

@@ -14,7 +14,18 @@ from diffusers import (
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
+from scadapter.models.vdvae import Architecture
+
 PROMPT_TOKENS = 8
+TINY_VDVAE = Architecture("16x1,16d4,4d4,1x1", "1x1,4m1,4x1,16m4", 8, 4, 2, 3)
+DEMO_VDVAE = Architecture(
+    "64d2,32x1,32d2,16x1,16d2,8x1,8d2,4d4,1x1",
+    "1x1,4m1,8m4,16m8,16x1,32m16,32x1,64m32",
+    32,
+    16,
+    8,
+    3,
+)
 
 
 def tokenizer(words: Iterable[str] = ()) -> CLIPTokenizer:

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
+import timm
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from scadapter.configs.errors import UserError
 from scadapter.data.images import find_images, load_image
 from scadapter.models import hub
-from scadapter.pipelines.standins import DEMO, architectures
+from scadapter.models.vdvae import Architecture, Vdvae
+from scadapter.pipelines.standins import DEMO, STYDIFF, architectures
 
 RESNET = "timm/resnet18.a1_in1k"
 _TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1}
@@ -23,10 +25,13 @@ _TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 8, "heads": 2,
 def build(name: str, folder: Path) -> None:
     builders: dict[str, Callable[[Path], object]] = {
         "demo": functools.partial(shutil.copytree, DEMO),
+        "stydiff": functools.partial(shutil.copytree, STYDIFF),
         "resnet18": _resnet18,
         "tiny-sd15": functools.partial(_tiny_backbone, architectures.tiny_sd15),
         "tiny-sdxl": functools.partial(_tiny_backbone, architectures.tiny_sdxl),
         "tiny-clip": _tiny_clip,
+        "tiny-encoder": lambda folder: save_timm(folder, "test_resnet"),
+        "tiny-vdvae": _tiny_vdvae,
         "tiny-photos": _tiny_photos,
     }
     if name not in builders:
@@ -41,6 +46,24 @@ def save_open_clip(folder: Path, model: torch.nn.Module, config: dict[str, Any])
     (folder / hub.OPEN_CLIP.config).write_text(json.dumps(config, indent=2))
     weights = {key: value.contiguous() for key, value in model.state_dict().items()}
     save_file(weights, folder / hub.OPEN_CLIP.weights[0])
+
+
+def save_vdvae(path: Path, network: Vdvae, shape: Architecture) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    weights = {key: value.contiguous() for key, value in network.state_dict().items()}
+    path.write_bytes(save(weights, {"architecture": json.dumps(shape._asdict())}))
+
+
+def save_timm(folder: Path, architecture: str) -> None:
+    """With random weights."""
+    timm.models._hub.save_for_hf(
+        timm.create_model(architecture), str(folder), safe_serialization=True
+    )
+
+
+def _tiny_vdvae(folder: Path) -> None:
+    shape = architectures.TINY_VDVAE
+    save_vdvae(folder / "vdvae.safetensors", Vdvae(shape), shape)
 
 
 def _tiny_backbone(make: Callable[[], Any], folder: Path) -> None:
@@ -60,7 +83,7 @@ def _resnet18(folder: Path) -> None:
 
     Its last stage is left off. That one has learnt to ignore colour and light, which CLIP has not.
     """
-    source = hub.locate(RESNET, hub.Layout("a timm model", "config.json", ("model.safetensors",)))
+    source = hub.locate(RESNET, hub.TIMM)
     stages = {"layers": (2, 2, 2, 0), "channels": (64, 128, 256, 256)}
     vision = {"timm_model_name": "resnet18", "timm_model_kwargs": stages, "image_size": 128}
     config: dict[str, Any] = {"embed_dim": 256, "vision_cfg": vision, "text_cfg": _TINY_TEXT}

@@ -1,12 +1,11 @@
-"""Train the demo's backbone and Tile ControlNet: `python -m scadapter.pipelines.standins.pretrain`.
+"""Train the demo's models: `python -m scadapter.pipelines.standins.pretrain backbone vdvae`.
 
-It gives a small model what SD1.5 gets from its own pretraining: an autoencoder, a prior over
-photos, and a notion of colour, light and pencil drawing that cross-attention can call on. It sees
-neither the demo's held-out photos nor an image prompt.
+The backbone and its Tile ControlNet get what SD1.5 gets from its own pretraining: an autoencoder,
+a prior over photos, and a notion of colour, light and pencil drawing that cross-attention can call
+on. No model sees the demo's held-out photos, its paintings, or an image prompt.
 """
 
 import argparse
-import json
 import random
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,17 +15,22 @@ import torch
 from diffusers import AutoencoderKL, ControlNetModel, StableDiffusionPipeline
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.functional import l1_loss, mse_loss
+from torch.distributions import Normal, kl_divergence
+from torch.nn.functional import interpolate, l1_loss, mse_loss
 from tqdm import trange
 
+from scadapter.data.files import write_json
 from scadapter.data.filters import grade, sketch
 from scadapter.data.images import load_image
 from scadapter.data.pixels import to_tensor
 from scadapter.data.sources.folder import list_folder
-from scadapter.pipelines.standins import DEMO, architectures
+from scadapter.models.vdvae import Vdvae
+from scadapter.pipelines.standins import DEMO, STYDIFF, architectures
+from scadapter.pipelines.standins.builders import save_vdvae
 
 HELD_OUT = 16  # The demo recipe's curate.held_out.
 SIDE = 128
+PIXEL_SPREAD = 0.02
 HUES = {
     "red": (1.0, -0.5, -0.5),
     "orange": (0.9, 0.0, -0.9),
@@ -176,26 +180,56 @@ def train_denoiser(
     optimise([unet, control, pipe.text_encoder], loss, steps, 2e-3)
 
 
+def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int) -> None:
+    """On its evidence bound, with a Gaussian of fixed deviation for each pixel."""
+
+    def gaussian(parameters: Tensor) -> Normal:
+        mean, log_spread = parameters.float().chunk(2, 1)
+        return Normal(mean, log_spread.exp())
+
+    def loss(_: int) -> Tensor:
+        crops = [random_crop(photo, SIDE) for photo in random.choices(photos, k=12)]
+        small = interpolate(torch.stack(crops), 64, mode="bilinear", antialias=True)
+        pixels = torch.stack([random_look(x)[0] if random.random() < 0.5 else x for x in small])
+        layers = list(network.layers(pixels, noisy=True))
+        rate = sum(kl_divergence(gaussian(q), gaussian(p)).sum() for q, p, _ in layers)
+        decoded = network.decoder.output(layers[-1].state).float() / 4 + 0.5
+        return rate / pixels.numel() + mse_loss(decoded, pixels) / (2 * PIXEL_SPREAD**2)
+
+    optimise([network], loss, steps, 3e-3)
+
+
+def write_backbone(photos: list[Image.Image], out: Path) -> None:
+    pipe = architectures.demo(WORDS)
+    control = architectures.controlnet(pipe.unet, (16, 32, 48))
+    train_vae(pipe.vae, photos, 3000)
+    train_denoiser(pipe, control, photos, 3600)
+    for network in (pipe.vae, pipe.unet, pipe.text_encoder, control):
+        network.to(dtype=torch.float16, memory_format=torch.contiguous_format)
+    pipe.save_pretrained(out / DEMO.name / "backbone")
+    control.save_pretrained(out / DEMO.name / "controlnet")
+
+
+def write_vdvae(photos: list[Image.Image], out: Path) -> None:
+    network = Vdvae(architectures.DEMO_VDVAE)
+    train_vdvae(network, photos, 1500)
+    save_vdvae(out / STYDIFF.name / "vdvae.safetensors", network.half(), architectures.DEMO_VDVAE)
+
+
 def main() -> None:
+    writers = {"backbone": write_backbone, "vdvae": write_vdvae}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=DEMO)
-    parser.add_argument("--vae-steps", type=int, default=3000)
-    parser.add_argument("--steps", type=int, default=3600)
+    parser.add_argument("models", nargs="+", choices=writers)
+    parser.add_argument("--out", type=Path, default=DEMO.parent)
     arguments = parser.parse_args()
-    random.seed(0)
-    torch.manual_seed(0)
     rows = sorted(list_folder(DEMO / "photos"), key=lambda row: row["key"])
     names = [row["name"] for row in rows[HELD_OUT:]]  # `curate` holds out the smallest keys.
     photos = [load_image(DEMO / "photos" / name).image for name in names]
-    pipe = architectures.demo(WORDS)
-    control = architectures.controlnet(pipe.unet, (16, 32, 48))
-    train_vae(pipe.vae, photos, arguments.vae_steps)
-    train_denoiser(pipe, control, photos, arguments.steps)
-    for network in (pipe.vae, pipe.unet, pipe.text_encoder, control):
-        network.to(dtype=torch.float16, memory_format=torch.contiguous_format)
-    pipe.save_pretrained(arguments.out / "backbone")
-    control.save_pretrained(arguments.out / "controlnet")
-    (arguments.out / "trained_on.json").write_text(json.dumps(sorted(names), indent=0) + "\n")
+    for model in arguments.models:
+        random.seed(0)
+        torch.manual_seed(0)
+        writers[model](photos, arguments.out)
+    write_json(arguments.out / DEMO.name / "trained_on.json", sorted(names), indent=0)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from PIL import Image
 
-from scadapter.data.sheets import contact_sheet
+from scadapter.data.sheets import contact_sheet, thumbnail_side
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 
@@ -29,5 +29,5 @@ def shared_grid(
     if len(drawn) < len(contents):
         return None
     rows = [[None, *references.values()], *(drawn[number] for number in sorted(drawn))]
-    side = min(256, max(128, context.recipe.resolution))
+    side = thumbnail_side(context.recipe.resolution)
     return contact_sheet(rows, ["content", *references], side)

@@ -39,7 +39,8 @@ class MethodModule(lightning.LightningModule):
         cls, context: Context, weights: dict[str, Tensor]
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """An export's tensors, given the trained ones, and this method's keys of its config."""
-        raise NotImplementedError
+        recipe = context.recipe
+        return weights, {"options": recipe.document().get(recipe.method, {})}
 
     def load(self, step: int, slots: range) -> Any:
         """These places of a step's global batch, with `keys`. It may run in a worker process."""

@@ -80,7 +80,7 @@ class Supervisor(lightning.Callback):
         figures = {}
         if validates or self.step % settings.log_every == 0:
             row = self.logbook.close_row(self.step, rate)
-            figures["loss"] = row[f"loss_{self.module.TERMS[0]}"]
+            figures["loss"] = next(row[name] for name in row if name.startswith("loss_"))
             if validates:
                 row |= self._validate()
             self.logbook.write(self.step, row)

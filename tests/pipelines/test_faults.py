@@ -14,16 +14,15 @@ from collections import Counter
 import pytest
 from tqdm import tqdm
 
-from scadapter.pipelines.running.graph import STAGES
-from tests.support.runs import QUIET, cli, run, start, steps_logged, wait_for, weight_gap
+from tests.support.runs import QUIET, STAGES, cli, run, start, steps_logged, wait_for, weight_gap
 
 pytestmark = pytest.mark.faults
-EXPORT, NAMES = "export/adapter.safetensors", [stage.name for stage in STAGES]
+EXPORT = "export/adapter.safetensors"
 KILLS_IN_EACH_STAGE = 5
 
 
 def current_stage(folder):
-    return next((name for name in NAMES if not (folder / name / "manifest.json").exists()), None)
+    return next((name for name in STAGES if not (folder / name / "manifest.json").exists()), None)
 
 
 def assert_like(folder, clean):
@@ -44,7 +43,7 @@ def forked(folder, stage):
 def test_kills_across_all_stages(smoke, tmp_path):
     tqdm.set_lock(threading.RLock())  # Forks share its usual lock, and one may die holding it.
     seconds = {}
-    for name in NAMES:
+    for name in STAGES:
         began = time.monotonic()
         forked(tmp_path / "timed", name).join()
         seconds[name] = time.monotonic() - began
@@ -59,7 +58,7 @@ def test_kills_across_all_stages(smoke, tmp_path):
             assert process.exitcode in (0, -signal.SIGKILL)
             kills[stage] += process.exitcode != 0 and current_stage(folder) == stage
         assert_like(folder, smoke)
-        if min(kills[name] for name in NAMES) >= KILLS_IN_EACH_STAGE:
+        if min(kills[name] for name in STAGES) >= KILLS_IN_EACH_STAGE:
             break
     print(f"\n{kills.total()} kills in {number} runs: {dict(kills)}")
 

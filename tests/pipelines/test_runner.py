@@ -9,11 +9,9 @@ from PIL import Image
 from scadapter.configs.loading import load_recipe
 from scadapter.configs.schema import Recipe
 from scadapter.data.files import read_json
-from scadapter.pipelines.running.graph import STAGES
+from scadapter.pipelines.running.graph import EVALUATE
 from tests.support.pictures import fill_folder, picture
-from tests.support.runs import cli, error_of, modified_times, refused, run, weight_gap
-
-NAMES = [stage.name for stage in STAGES]
+from tests.support.runs import STAGES, cli, error_of, modified_times, refused, run, weight_gap
 
 
 def contents(folder):
@@ -33,8 +31,8 @@ def test_a_run_leaves_the_documented_files(smoke):
     files += ["export/adapter.safetensors", "export/config.json", "export/README.md"]
     files += ["evaluate/metrics.json", "triplets/sheet.jpg", "adapter/samples/step-000000012.jpg"]
     assert [name for name in files if not (smoke / name).stat().st_size] == []
-    manifests = [read_json(smoke / name / "manifest.json") for name in NAMES]
-    assert len({manifest["fingerprint"] for manifest in manifests}) == len(NAMES)
+    manifests = [read_json(smoke / name / "manifest.json") for name in STAGES]
+    assert len({manifest["fingerprint"] for manifest in manifests}) == len(STAGES)
     assert manifests[-1]["models"]["backbone"]["revision"]
     assert Image.open(smoke / "evaluate/sheet.jpg").width > 500
 
@@ -52,7 +50,7 @@ def test_every_setting_is_fingerprinted_or_known_not_to_alter_results(monkeypatc
     recipe = load_recipe("smoke")
     # As if each were set: some are recorded only then.
     monkeypatch.setattr(Recipe, "flat", lambda self, defaults=True, flat=Recipe.flat: flat(self))
-    others = recipe.flat().keys() - STAGES[-1].settings(recipe).keys()
+    others = recipe.flat().keys() - EVALUATE.settings(recipe).keys()
     assert {key for key in others if not key.startswith(("trainer.", "wandb.", "storage."))} == {
         *("curate.download.threads", "curate.download.timeout", "curate.download.retries"),
         "curate.download.max_megabytes",
@@ -79,7 +77,7 @@ def test_a_changed_setting_is_named_and_deletes_nothing(copied, override, first)
     before, message = contents(copied), refused(copied, override)
     assert f"{override.partition('=')[0]}: " in message
     assert (
-        f"--discard-stale to delete and redo {', '.join(NAMES[NAMES.index(first) :])}." in message
+        f"--discard-stale to delete and redo {', '.join(STAGES[STAGES.index(first) :])}." in message
     )
     assert contents(copied) == before
 
@@ -150,7 +148,7 @@ def test_a_cut_shard_is_named_and_made_again_alone(smoke, untrained):
 
 def test_a_dry_run_shows_all_that_would_be_deleted(copied):
     shown = plan(copied, "--only", "curate", "--discard-stale", "adapter.drop_text=1")
-    assert shown == {"curate": "skip"} | dict.fromkeys(NAMES[-3:], "delete")
+    assert shown == {"curate": "skip"} | dict.fromkeys(STAGES[-3:], "delete")
 
 
 def test_a_dry_run_writes_nothing(tmp_path):

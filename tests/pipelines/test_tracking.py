@@ -4,9 +4,8 @@ import wandb
 
 from scadapter.configs.loading import load_recipe
 from scadapter.pipelines.running import tracking
-from scadapter.pipelines.running.graph import STAGES
 from tests.support import wandb_files
-from tests.support.runs import run, weight_gap
+from tests.support.runs import STAGES, run, weight_gap
 
 
 def test_without_a_login_every_stage_logs_offline_in_one_group(tmp_path, monkeypatch):
@@ -14,7 +13,7 @@ def test_without_a_login_every_stage_logs_offline_in_one_group(tmp_path, monkeyp
     output = run(tmp_path, "wandb.mode=auto")
     assert output.count(f"wandb sync {tmp_path}/wandb/offline-*") == 1
     attempts = {stage: only for stage, (only,) in wandb_files.attempts(tmp_path).items()}
-    assert attempts.keys() == {stage.name for stage in STAGES}
+    assert attempts.keys() == set(STAGES)
     headers = [wandb_files.header(attempt) for attempt in attempts.values()]
     assert len({header.run_group for header in headers}) == 1
     assert len({header.run_id for header in headers}) == len(STAGES)

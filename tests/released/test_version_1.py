@@ -8,14 +8,14 @@ from PIL import Image
 from scadapter import SCAdapterPipeline
 from scadapter.configs.loading import load_recipe
 from scadapter.data.files import read_json
-from scadapter.pipelines.running.graph import STAGES
+from scadapter.pipelines.running.graph import EVALUATE
 from tests.support.pictures import distance, picture
 
 STORED = Path(__file__).parent / "version-1"
 
 
 def test_its_stage_records_still_fit_the_recipe():
-    assert STAGES[-1].settings(load_recipe("smoke")) == read_json(STORED / "settings.json")
+    assert EVALUATE.settings(load_recipe("smoke")) == read_json(STORED / "settings.json")
 
 
 def test_its_export_draws_the_same_picture_and_is_saved_as_the_current_version(smoke, tmp_path):

@@ -9,12 +9,11 @@ import pytest
 import yaml
 
 from scadapter.data.files import read_json
-from scadapter.pipelines.running.graph import STAGES
 from scadapter.pipelines.running.records import list_checkpoints
 from tests.support import cluster as slurm
 from tests.support import wandb_files
 from tests.support.pictures import fill_folder
-from tests.support.runs import QUIET, run, steps_logged, wait_for, weight_gap
+from tests.support.runs import QUIET, STAGES, run, steps_logged, wait_for, weight_gap
 
 pytestmark = pytest.mark.slurm
 SCADAPTER = (sys.executable, "-m", "scadapter")
@@ -50,9 +49,12 @@ def logs(folder):
     return "".join(path.read_text() for path in sorted((folder / "slurm/logs").iterdir()))
 
 
-def wait_for_requeue_and_release(cluster, job):
-    """SLURM holds a requeued job back for a while, which a test need not sit through."""
+def wait_for_requeue(cluster, job):
     wait_for(lambda: cluster.call("squeue", "-h", "-j", job, "-o", "%T") == "PENDING\n", 60, 0.3)
+
+
+def release(cluster, job):
+    """SLURM holds a requeued job back for a while, which a test need not sit through."""
     time.sleep(1.5)  # A job that restarts in the second of its requeue has a revoked credential.
     cluster.call("scontrol", "update", f"JobId={job}", "StartTime=now")
 
@@ -66,7 +68,7 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
     submit = [*SCADAPTER, "submit", "smoke", file, "--out", out, *steps]
     cluster.call(*submit)
     queued = cluster.jobs()
-    assert queued.keys() == {"triplets-parts", *(stage.name for stage in STAGES)}
+    assert queued.keys() == {"triplets-parts", *STAGES}
     assert "already queued" in cluster.call(*submit)
     assert [job for job, _ in cluster.jobs().values()] == [job for job, _ in queued.values()]
     assert "queued with other settings" in cluster.attempt(*submit, "evaluate.contents=3").stdout
@@ -74,7 +76,8 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
     task = f"{queued['triplets-parts'][0]}_1"
     wait_for((out / ".locks/part-1").exists)
     cluster.call("scancel", "--signal=USR1", task)
-    wait_for_requeue_and_release(cluster, task)
+    wait_for_requeue(cluster, task)
+    release(cluster, task)
 
     job = queued["adapter"][0]
     # The time limit's warning; then preemption, where SLURM sends SIGTERM and requeues by itself.
@@ -82,9 +85,10 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
         goal = steps_logged(out) + 3
         wait_for(lambda goal=goal: steps_logged(out) >= goal or not cluster.jobs(), 400, 0.1)
         cluster.call(*interruption)
-        wait_for_requeue_and_release(cluster, job)
+        wait_for_requeue(cluster, job)
         assert goal <= max(list_checkpoints(out / "adapter")) == steps_logged(out) < 60, logs(out)
-    assert f"{job} pending" in cluster.call(*SCADAPTER, "status", out)
+        assert f"{job} pending" in cluster.call(*SCADAPTER, "status", out)
+        release(cluster, job)
     cluster.drain()
 
     assert cluster.call(*SCADAPTER, "status", out).count("finished") == len(STAGES), logs(out)

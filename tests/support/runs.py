@@ -13,6 +13,7 @@ from scadapter.configs.loading import load_recipe
 from scadapter.pipelines.running.context import Context
 
 QUIET = "wandb.mode=disabled"
+STAGES = ["curate", "loras", "triplets", "encode", "extractor", "adapter", "export", "evaluate"]
 
 
 def cli(*arguments):

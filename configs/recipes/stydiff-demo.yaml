@@ -1,0 +1,31 @@
+# StyDiff on the small trained stand-ins, with the real VGG-16: within 15 minutes on 2 cores.
+method: stydiff
+resolution: 96
+models:
+  backbone: standin:demo/backbone
+  encoder: timm/vgg16.tv_in1k
+  vdvae: standin:stydiff/vdvae.safetensors
+curate:
+  source: standin:demo/photos
+  limit: 2000
+  held_out: 16
+  min_side: 96
+pairs:
+  source: standin:stydiff/paintings
+  limit: 2000
+  held_out: 12
+  validation: 32
+  test_contents: 8
+  test_styles: 8
+stydiff: {width: 64, layers: 8}
+adapter:
+  steps: 600
+  global_batch_size: 8
+  learning_rate: 2.0e-3
+  warmup_steps: 20
+  ema_decay: 0.98
+  checkpoint_every: 100
+  validate_every: 200
+sampling: {steps: 4, guidance: 1, control: none}
+evaluate:
+  metrics: [ssim, gm, gm_drop, pd, leak]

@@ -1,0 +1,128 @@
+"""StyDiff's Lightning module: the four terms (Eq. 6-9)."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.methods import STYDIFF_TERMS
+from scadapter.data.pairs import PairBatch
+from scadapter.models import stydiff_losses as terms
+from scadapter.models.backbone import Backbone, Text, encode_moments
+from scadapter.models.losses import denoising_loss, predict_clean, sample_latents, to_timesteps
+from scadapter.models.methods.stydiff import Conditioner, Encoder, maps_of
+from scadapter.models.residuals import as_kwargs
+from scadapter.models.steering import Description
+from scadapter.models.vdvae import load_vdvae
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.inputs import locate_model
+from scadapter.pipelines.training.pair_module import PairModule
+
+_CALIBRATION = 4  # Pairs.
+
+
+class Objective:
+    """It holds the frozen models, so that no engine casts or saves them."""
+
+    def __init__(self, context: Context, backbone: Backbone) -> None:
+        recipe, device = context.recipe, backbone.device
+        self.backbone, self.settings, self.shift = (
+            backbone,
+            recipe.stydiff,
+            recipe.adapter.noise_shift,
+        )
+        self.encoder = Encoder(recipe.models.location("encoder"), self.settings).to(device)
+        self.vdvae = load_vdvae(locate_model("vdvae", recipe.models.location("vdvae"))).to(device)
+        if self.settings.layers > (count := len(self.vdvae.decoder.plan)):
+            raise UserError(f"models.vdvae has {count} layers. Lower stydiff.layers.")
+        self._text = backbone.encode_text([""])
+        backbone.prepare_decoding_gradients(recipe.trainer.gradient_checkpointing)
+
+    def __call__(
+        self, adapter: Conditioner, batch: PairBatch, names: list[str]
+    ) -> dict[str, Tensor]:
+        """Each sample's value of the terms that are named."""
+        content = self._describe(batch.content, True, "diffusion" in names)
+        style = self._describe(batch.style, "texture" in names, True)
+        losses: dict[str, Tensor] = {}
+        if names != ["diffusion"]:
+            output = self.transfer(adapter(content, style), batch)
+            losses |= self.on_latents(output, batch)
+            if "texture" in names:
+                ours = maps_of(self._describe(output, True, False))
+                losses["texture"] = terms.texture_loss(ours, maps_of(style), adapter.gains)
+        if "diffusion" in names:
+            keys = [key for key in style if key.startswith("statistics")]
+            own = {key: _either(batch.rebuilds_style, style[key], content[key]) for key in keys}
+            residuals = adapter(self._describe(batch.restyled, True, False), own)
+            losses["diffusion"] = self.diffusion(residuals, batch)
+        return {name: losses[name] for name in names}
+
+    def transfer(self, residuals: list[Tensor], batch: PairBatch) -> Tensor:
+        """X_output: the clean picture that the UNet predicts from the noised content."""
+        least = self.settings.min_noise
+        draws = batch.draws | {"time": least + (1 - least) * batch.draws["time"]}
+        noised = self._noising(batch.content, draws, 1.0)
+        return self.backbone.decode(
+            predict_clean(self.backbone, *noised, batch.frame, as_kwargs(residuals))
+        )
+
+    def on_latents(self, output: Tensor, batch: PairBatch) -> dict[str, Tensor]:
+        ours = self.vdvae(output, self.settings.layers)
+        given = self.vdvae(torch.cat([batch.content, batch.style]), self.settings.layers)
+        content, style = zip(*(layer.chunk(2) for layer in given), strict=True)
+        return {
+            "content": terms.content_loss(ours, content),
+            "style": terms.style_loss(ours, style, self.settings.style_loss == "aligned"),
+            "element": terms.element_loss(ours, content, style),
+        }
+
+    def diffusion(self, residuals: list[Tensor], batch: PairBatch) -> Tensor:
+        """Eq. 8. Were its target always the pair's content, it would pay to ignore the style."""
+        target, draws = _either(batch.rebuilds_style, batch.style, batch.content), batch.rebuilding
+        noised = self._noising(target, draws, self.shift)
+        return denoising_loss(self.backbone, *noised, draws["frame"], as_kwargs(residuals))
+
+    def _noising(
+        self, pixels: Tensor, draws: dict[str, Tensor], shift: float
+    ) -> tuple[Tensor, Tensor, Tensor, Text]:
+        moments = encode_moments(self.backbone.pipe.vae, pixels)
+        return (
+            sample_latents(moments, draws["posterior_noise"]),
+            draws["noise"],
+            to_timesteps(draws["time"], self.backbone, shift),
+            self._text.repeated(len(pixels)),
+        )
+
+    def _describe(self, pixels: Tensor, content: bool, style: bool) -> Description:
+        dtype = self.backbone.dtype
+        with torch.autocast(pixels.device.type, torch.bfloat16, dtype == torch.bfloat16):
+            return self.encoder(pixels, content, style)
+
+
+class Module(PairModule):
+    TERMS = STYDIFF_TERMS
+    objective: Objective
+
+    @classmethod
+    def build(cls, context: Context) -> Self:
+        backbone = context.load_backbone()
+        objective = Objective(context, backbone)
+        adapter = Conditioner(backbone.pipe, objective.encoder.features.scales, objective.settings)
+        module = cls(context, backbone, adapter, objective.encoder)
+        module.objective, first = objective, module.load(0, range(_CALIBRATION))
+        pixels = torch.cat([first.content, first.style]).to(backbone.device)
+        adapter.calibrate(objective.encoder.features(pixels))
+        return module
+
+    def sample_losses(self, adapter: Any, batch: PairBatch, training: bool) -> dict[str, Tensor]:
+        weights = self.objective.settings.weights
+        return self.objective(adapter, batch, [n for n in weights if weights[n] or not training])
+
+    def total(self, losses: dict[str, Tensor]) -> Tensor:
+        return terms.total_loss(losses, self.objective.settings.weights)
+
+
+def _either(choice: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return torch.where(choice.view(-1, *[1] * (chosen.ndim - 1)), chosen, other)

@@ -1,0 +1,183 @@
+"""How `curate` and `pairs` turn their sources into resized, shuffled shards and a held-out one."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.schema import Curate
+from scadapter.data.files import write_csv
+from scadapter.data.shards import HELD_OUT, TRAIN, Place, Record, Shards
+from scadapter.data.sources.convert import Skipped, convert_all
+from scadapter.data.sources.mirror import CUT, MISSING
+from scadapter.data.sources.source import Plan
+from scadapter.pipelines.running import stopping
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.locks import lock
+
+log = logging.getLogger(__name__)
+_ENOUGH_TO_JUDGE = 50  # Fewer images say little about a shard's failure rate.
+_DUPLICATE = "an exact duplicate"
+
+
+def work(context: Context) -> None:
+    with lock(context.run, "plan", wait=True):
+        plan, shards = Plan(context.folder, context.recipe.sources[context.stage]), context.shards()
+        _return_held_out(shards, plan)
+    numbers = range(plan.shards)
+    for number in context.pending(numbers, lambda n: shards.is_written(_name(n)), "shards"):
+        skipped: list[Skipped] = []
+        shards.write(_name(number), _records(context, plan, number, skipped), {"skipped": skipped})
+
+
+def finish(context: Context) -> dict[str, Any]:
+    settings, shards = context.recipe.sources[context.stage], context.shards()
+    plan = Plan(context.folder, settings)
+    names = list(map(_name, range(plan.shards)))
+    _hold_out_and_deduplicate(shards, names, settings, _list_skipped(context, names))
+    reasons = _list_skipped(context, names)
+    shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
+    if damaged := reasons[CUT] + reasons[MISSING]:
+        log.warning("%d of %d source shards are cut or missing.", damaged, len(names))
+    if reasons:
+        (reason, times), listing = reasons.most_common(1)[0], context.folder / "skipped.csv"
+        log.info("Skipped %d images (%d: %s). See %s.", reasons.total(), times, reason, listing)
+    return {
+        "images": shards.count(TRAIN),
+        "held_out": settings.held_out,
+        "shards": len(names),
+        "table_rows": plan.tally,
+        "skipped": dict(reasons),
+    }
+
+
+def _name(number: int) -> str:
+    return f"{TRAIN}-{number:06d}"
+
+
+def _return_held_out(shards: Shards, plan: Plan) -> None:
+    """If the held-out shard is lost or has another size, remake the shards that gave to it."""
+    if shards.is_written(HELD_OUT):
+        if len(shards.read_index(HELD_OUT).samples) == plan.settings.held_out:
+            return
+    elif not (shards.folder / "shards.json").exists():
+        return
+    for name in map(_name, range(plan.shards)):
+        if shards.is_written(name) and shards.read_index(name).notes.get("held_out"):
+            shards.forget(name)
+    shards.forget(HELD_OUT)
+
+
+def _records(context: Context, plan: Plan, number: int, skipped: list[Skipped]) -> Iterator[Record]:
+    settings, cores = plan.settings, context.team.cores
+    threads = settings.download.threads if plan.source.kind == "table" else cores
+    keys: set[str] = set()
+    entries, side = plan.entries(number), context.recipe.resolution
+    for result in convert_all(entries, settings, side, threads, cores, stopping.check):
+        if isinstance(result, Skipped):
+            skipped.append(result)
+        elif result.meta["key"] in keys:
+            skipped.append(Skipped(result.meta["name"], "its name occurs twice", True))
+        else:
+            keys.add(result.meta["key"])
+            yield result
+        if len(keys) == plan.quota:
+            break
+    # Checked before the shard exists, or an outage would leave hollow shards that count as done.
+    if len(keys) + len(skipped) >= _ENOUGH_TO_JUDGE:
+        _check_failures(skipped, len(keys) + len(skipped), settings)
+
+
+def _check_failures(
+    skipped: Iterable[Skipped], attempted: int, settings: Curate, what: str = "images"
+) -> None:
+    broken = [entry for entry in skipped if entry.broken]
+    if len(broken) > settings.max_failure_rate * attempted:
+        reason, times = Counter(entry.reason for entry in broken).most_common(1)[0]
+        example = next(entry.name for entry in broken if entry.reason == reason)
+        raise UserError(
+            f"{len(broken)} of {attempted} {what} failed. The commonest cause ({times} times): "
+            f"{reason}, as with {example}. Fix that, or raise curate.max_failure_rate."
+        )
+
+
+def _list_skipped(context: Context, names: list[str]) -> Counter[str]:
+    skipped, failing, attempted, shards = [], [], 0, context.shards()
+    limit = context.recipe.curate.max_failure_rate
+    for name in names:
+        index = shards.read_index(name)
+        own = [Skipped(*entry) for entry in index.notes["skipped"]]
+        count = len(index.samples) + index.notes.get("held_out", 0) + len(own)
+        skipped += own
+        attempted += count
+        is_partial = any(entry.reason in (CUT, MISSING) for entry in own)
+        if is_partial or sum(entry.broken for entry in own) > limit * count:
+            failing.append(name)
+    write_csv(context.folder / "skipped.csv", [("name", "reason"), *(row[:2] for row in skipped)])
+    try:
+        _check_failures(skipped, attempted, context.recipe.curate)
+        # How many images a cut or missing tar held is unknown, so those are judged as tars.
+        tars = [entry for entry in skipped if entry.reason in (CUT, MISSING)]
+        _check_failures(tars, len(names), context.recipe.curate, "source shards")
+    except UserError:
+        for name in failing:  # Shards too small to be judged alone. The next run tries them again.
+            shards.forget(name)
+        raise
+    return Counter(entry.reason for entry in skipped)
+
+
+def _hold_out_and_deduplicate(
+    shards: Shards, names: list[str], settings: Curate, reasons: Counter[str]
+) -> None:
+    """Move the smallest keys to the held-out shard, and drop all but the first of equal files.
+
+    No seed enters, so runs with different seeds are scored on the same images. Only the shards
+    that lose a sample are written again, and an interrupted pass may be repeated.
+    """
+    held = [HELD_OUT] if shards.is_written(HELD_OUT) else []
+    order = [*held, *names]
+    tables = [_keys_and_hashes(shards, name) for name in order]
+    starts = np.cumsum([0, *map(len, tables)])
+    keys, hashes = np.concatenate(tables).T
+    kept = np.zeros(len(keys), bool)
+    kept[np.unique(hashes, return_index=True)[1]] = True
+    if kept.sum() < settings.held_out + 2:
+        cause = f" Most were skipped as: {reasons.most_common(1)[0][0]}." if reasons else ""
+        raise UserError(
+            f"{settings.source} gave {kept.sum()} usable images, and {settings.held_out + 2} are "
+            f"needed: {settings.SECTION}.held_out (at least 2), and 2 to train on.{cause}"
+        )
+    if not held:
+        rows = np.flatnonzero(kept)
+        rows = rows[np.argsort(keys[rows], kind="stable")[: settings.held_out]]
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        places = [
+            Place(order[n], int(row - starts[n])) for n, row in zip(owners, rows, strict=True)
+        ]
+        shards.write(HELD_OUT, map(shards.read, places))
+    is_held = np.isin(keys, _keys_and_hashes(shards, HELD_OUT)[:, 0])
+    for number, name in list(enumerate(order))[len(held) :]:
+        span = slice(starts[number], starts[number + 1])
+        if (is_held[span] | ~kept[span]).any():
+            stopping.check()
+            _rewrite(shards, name, is_held[span], ~kept[span] & ~is_held[span])
+
+
+def _keys_and_hashes(shards: Shards, name: str) -> np.ndarray:
+    samples = shards.read_index(name).samples
+    rows = [(int(meta["key"], 16), int(meta["sha256"][:16], 16)) for meta in samples]
+    return np.array(rows, np.uint64).reshape(-1, 2)
+
+
+def _rewrite(shards: Shards, name: str, is_held: np.ndarray, is_duplicate: np.ndarray) -> None:
+    index = shards.read_index(name)
+    duplicates = (index.samples[row]["name"] for row in np.flatnonzero(is_duplicate))
+    notes = {
+        "skipped": [*index.notes["skipped"], *(Skipped(n, _DUPLICATE, False) for n in duplicates)],
+        "held_out": index.notes.get("held_out", 0) + int(is_held.sum()),
+    }
+    places = (Place(name, int(row)) for row in np.flatnonzero(~is_held & ~is_duplicate))
+    shards.write(name, map(shards.read, places), notes)

@@ -1,0 +1,34 @@
+"""The style images as shards, and the splits from which contents and styles are paired."""
+
+from pathlib import Path
+from typing import Any
+
+from scadapter.configs.schema import Folders
+from scadapter.data.files import atomic, remove, write_json
+from scadapter.data.pairs import ROLES, SPLITS, make_splits
+from scadapter.data.shards import HELD_OUT, Place
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.stages import ingest
+
+work = ingest.work
+
+
+def testing_folders(run: Path) -> Folders:
+    """The test images as plain files, on which any other method can be run too."""
+    return Folders(**{role: str(run / "pairs" / "test" / role) for role in ROLES})
+
+
+def finish(context: Context) -> dict[str, Any]:
+    counts, shards = ingest.finish(context), {r: context.shards(s) for r, s in ROLES.items()}
+    splits = make_splits(shards, context.recipe)
+    write_json(context.folder / SPLITS, splits, indent=None)
+    for role, location in testing_folders(context.run):
+        remove(Path(location))
+        with atomic(Path(location)) as folder:
+            folder.mkdir()
+            for row in splits[role]["test"]:
+                record = shards[role].read(Place(HELD_OUT, row))
+                (folder / f"{record.meta['key']}.jpg").write_bytes(record.payload)
+        sizes = {split: len(rows) for split, rows in splits[role].items()}
+        counts[f"{role}s"] = sizes | {"train": sum(splits[role]["train"].values())}
+    return counts
