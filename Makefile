@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slurm test-trained lint wheel-check full-size faults
+.PHONY: install demo stydiff-demo test test-slurm test-trained lint wheel-check full-size faults
 .PHONY: bench bench-data bench-quality bench-waits bench-traffic gpu-check
 
 install: $(INSTALLED)
@@ -14,8 +14,8 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: $(INSTALLED)
-	$(BIN)/scadapter run demo $(ARGS)
+demo stydiff-demo: $(INSTALLED)
+	$(BIN)/scadapter run $@ $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -23,7 +23,7 @@ test: $(INSTALLED)
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest -m slurm $(ARGS)
 
-test-trained: demo
+test-trained: demo stydiff-demo
 	$(BIN)/pytest -m trained $(ARGS)
 
 full-size: $(INSTALLED)

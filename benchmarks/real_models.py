@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from scadapter.configs.loading import load_recipe
 from scadapter.data.files import write_json
-from scadapter.pipelines.standins.builders import save_open_clip
+from scadapter.models.vdvae import Architecture, Vdvae
+from scadapter.pipelines.standins.builders import save_open_clip, save_timm
 
 COMMIT = "0" * 40
 SDXL_UNET = {
@@ -169,8 +170,12 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")  # Minutes faster.
     cache, name = Path(sys.argv[1]), sys.argv[2]
-    clip = snapshot(cache, load_recipe(name).models.clip)
-    if not clip.exists():
+    if name == "stydiff":
+        save_timm(snapshot(cache, load_recipe(name).models.encoder), "vgg16")
+        torch.save(Vdvae(Architecture()).state_dict(), cache / "vdvae.th")
+    elif not (clip := snapshot(cache, load_recipe(name).models.clip)).exists():
         config = {"model_cfg": open_clip.get_model_config("ViT-H-14")}
         save_open_clip(clip, open_clip.create_model("ViT-H-14"), config)
-    write_backbone(cache, name)
+    family = "sd15" if name == "stydiff" else name
+    if not snapshot(cache, load_recipe(family).models.backbone).exists():
+        write_backbone(cache, family)

@@ -49,7 +49,7 @@ class StyDiff(Section):
     @model_validator(mode="after")
     def _has_a_term(self) -> Self:
         if not any(self.weights.values()):
-            raise ValueError("needs one of alpha, beta, gamma and delta to be above 0")
+            raise ValueError("needs one of its weights to be above 0")
         return self
 
     @property

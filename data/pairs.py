@@ -38,12 +38,19 @@ class PairBatch(NamedTuple):
     keys: list[str]
     content: Tensor
     style: Tensor
-    frame: Tensor  # The content's.
-    draws: Tensors  # posterior_noise, noise and time, for a transfer.
+    draws: Tensors  # posterior_noise, noise and time, for a transfer; and the content's frame.
     # A pair has no true transfer. But either of its images is the true one of itself, restyled.
-    rebuilds_style: Tensor  # (B,): which of the two `restyled` is of.
+    rebuilds_style: Tensor  # (B,): which of the two is the target.
     restyled: Tensor
-    rebuilding: Tensors  # As `draws`, with that image's frame.
+    rebuilding: Tensors  # As `draws`, for the target.
+
+    @property
+    def target(self) -> Tensor:
+        return self.of_target(self.content, self.style)
+
+    def of_target(self, content: Tensor, style: Tensor) -> Tensor:
+        """Each sample's row of `content` or of `style`, whichever is its target."""
+        return torch.where(self.rebuilds_style.view(-1, *[1] * (style.ndim - 1)), style, content)
 
 
 def make_splits(shards: dict[str, Shards], recipe: Recipe) -> dict[str, Any]:
@@ -51,8 +58,7 @@ def make_splits(shards: dict[str, Shards], recipe: Recipe) -> dict[str, Any]:
 
     A file that both sources hold belongs to one split: test comes first, and then validation.
     """
-    settings, wanted = recipe.pairs, {"content": recipe.pairs.test_contents}
-    wanted["style"] = settings.test_styles
+    wanted = {"content": recipe.pairs.test_contents, "style": recipe.pairs.test_styles}
     hashes = {role: [m["sha256"] for _, m in shards[role].scan([HELD_OUT])] for role in ROLES}
     tested = {digest for role in ROLES for digest in hashes[role][: wanted[role]]}
     held = {digest for role in ROLES for digest in hashes[role]}
@@ -125,8 +131,8 @@ class Pairs:
         target = style if rebuilds_style else content
         return (
             f"{first['key']}+{second['key']}",
-            *(content["pixels"], style["pixels"], content["frame"]),
-            self.latents.draw(rng, content["frame"]),
+            *(content["pixels"], style["pixels"]),
+            self.latents.draw(rng, content["frame"]) | {"frame": content["frame"]},
             torch.tensor(rebuilds_style),
             restyle(target["pixels"], rng),
             self.latents.draw(rng, target["frame"]) | {"frame": target["frame"]},

@@ -3,16 +3,33 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from scadapter.configs.errors import UserError
-from scadapter.models.steering import StyleAdapter
+from scadapter.models.adain import blend
+from scadapter.models.steering import Description, StyleAdapter, Wish
 
 _KEY, _HOOK = "skip_residuals", "_scadapter_residuals"
 _DOWN, _MIDDLE = "down_block_additional_residuals", "mid_block_additional_residual"
 
 
 class ResidualAdapter(StyleAdapter):
+    def forward(self, content: Description, style: Description, omega: float = 1.0) -> list[Tensor]:
+        """A residual for each of the UNet's skip connections, and last for its middle."""
+        raise NotImplementedError
+
+    def steer(self, wish: Wish, guided: bool) -> dict[str, Any]:
+        """Both halves of a guided batch get the condition, so guidance acts on the prompt."""
+        if not all(wish.contents):
+            raise UserError("This method needs a content image.")
+        rows = []
+        for content, styles in zip(wish.contents, wish.styles, strict=True):
+            style = {key: blend([one[key] for one in styles], wish.weights) for key in styles[0]}
+            rows.append(self(content, style, wish.omega * wish.style_strength))
+        columns = zip(*rows, strict=True)
+        return as_kwargs([wish.content_strength * torch.cat(one * (1 + guided)) for one in columns])
+
     def attach(self, unet: Any) -> None:
         unet = getattr(unet, "_orig_mod", unet)  # Inside torch.compile's wrapper.
         if _HOOK not in vars(unet):

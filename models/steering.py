@@ -17,7 +17,7 @@ class Float32Module(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(itertools.chain(self.parameters(), self.buffers())).device
+        return next(itertools.chain(self.parameters(), self.buffers()), torch.empty(0)).device
 
     def to(self, *arguments: Any, **options: Any) -> Self:
         kept: list[Any] = [None if isinstance(given, torch.dtype) else given for given in arguments]

@@ -74,9 +74,12 @@ def read_tensors(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        found = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError):
-        raise UserError(f"{path} is damaged, or holds more than tensors.") from None
+        found = None
+    if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
+        raise UserError(f"{path} is damaged, or holds more than named tensors.")
+    return found
 
 
 def first_misfit(given: dict[str, Any], wanted: dict[str, Any]) -> str | None:

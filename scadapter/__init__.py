@@ -1,4 +1,4 @@
-"""An open training pipeline for SCAdapter, a diffusion style-transfer adapter."""
+"""An open training pipeline for SCAdapter and StyDiff, two methods of diffusion style transfer."""
 
 from typing import TYPE_CHECKING, Any
 

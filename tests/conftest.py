@@ -44,6 +44,11 @@ def smoke_xl(tmp_path_factory):
     return _finished("smoke-xl", tmp_path_factory)
 
 
+@pytest.fixture(scope="session")
+def stydiff(tmp_path_factory):
+    return _finished("stydiff-smoke", tmp_path_factory)
+
+
 @pytest.fixture(params=["smoke", "smoke_xl"])
 def either_run(request):
     return request.getfixturevalue(request.param)

@@ -1,5 +1,6 @@
-"""The code in the README and the docs, with `smoke` in the place of the runs that they name."""
+"""The code in the README and the docs, with smoke runs in the place of the runs that they name."""
 
+import importlib
 import re
 import shlex
 import shutil
@@ -7,14 +8,19 @@ from pathlib import Path
 
 import pytest
 
+from scadapter import SCAdapterPipeline
 from scadapter.cli import parse
 from scadapter.configs.loading import load_recipe
 from scadapter.configs.locations import local_path
-from tests.support.pictures import fill_folder, picture
-from tests.support.runs import cli
+from scadapter.configs.methods import METHODS, Method
+from scadapter.data.files import write_bytes
+from tests.support.pictures import distance, fill_folder, picture
+from tests.support.runs import cli, run
+from tests.support.training import column
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEW_METHOD = ROOT / "docs/new-method.md"
 
 
 def blocks(language):
@@ -23,15 +29,17 @@ def blocks(language):
         pytest.param(text, id=f"{page.stem}-{number}")
         for page in PAGES
         for number, text in enumerate(pattern.findall(page.read_text()))
+        if page != NEW_METHOD
     ]
 
 
 @pytest.fixture
-def desk(smoke, tmp_path, monkeypatch):
+def desk(smoke, stydiff, tmp_path, monkeypatch):
     """A working folder with every file that the pages mention."""
     monkeypatch.chdir(tmp_path)
     for name in ("demo", "sd15"):
         shutil.copytree(smoke, f"runs/{name}")
+    shutil.copytree(stydiff, "runs/stydiff-demo")
     for number, name in enumerate(("photo.jpg", "painting.jpg", "dusk.jpg", "fog.jpg", "mask.png")):
         picture(number).save(name)
     for name in ("photos", "my-photos", "styles", "my-styles/ink"):
@@ -77,6 +85,24 @@ def test_commands(script, desk):
 def test_recipes(text, tmp_path):
     (tmp_path / "recipe.yaml").write_text(text)
     assert load_recipe(str(tmp_path / "recipe.yaml")) != load_recipe("sd15")
+
+
+def test_a_third_method_needs_only_the_files_on_its_page(tmp_path, monkeypatch):
+    page = NEW_METHOD.read_text()
+    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        write_bytes(tmp_path / name, text.encode())
+    for layer in ("models", "pipelines"):
+        package = importlib.import_module(f"scadapter.{layer}.methods")
+        monkeypatch.setattr(package, "__path__", [*package.__path__, f"{tmp_path}/{layer}/methods"])
+    monkeypatch.setitem(
+        METHODS, "tint", eval(re.search(r"Method\(.*\)", page)[0], {"Method": Method})
+    )
+    run(tmp_path / "run", recipe=tmp_path / "configs/recipes/tint.yaml")
+    first, last = column(tmp_path / "run", "loss_diffusion")
+    assert last < first
+    assert "# Tint" in (tmp_path / "run/export/README.md").read_text()
+    pipe = SCAdapterPipeline.from_pretrained(tmp_path / "run/export")
+    assert distance(*(pipe(picture(0), picture(seed)).images[0] for seed in (1, 2))) > 0.1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -22,8 +22,9 @@ no-style: {stydiff: {beta: 0}}
 no-element: {stydiff: {gamma: 0}}
 no-diffusion: {stydiff: {delta: 0}}
 
-# Ours: Eq. 7 as it is printed.
+# Ours: Eq. 7 as it is printed, and a fifth term.
 aligned: {stydiff: {style_loss: aligned}}
+texture: {stydiff: {texture: 20}}
 
 # Baselines.
 styleid: {evaluate: {baseline: styleid}}

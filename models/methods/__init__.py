@@ -49,8 +49,6 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
 
 def _check_fit(given: dict[str, Tensor], wanted: dict[str, Tensor], config: ExportConfig) -> None:
     if misfit := first_misfit(given, wanted):
-        role = METHODS[config.method].needs[0]
-        raise UserError(
-            f"This adapter was trained for another backbone than {config.models.backbone}, or "
-            f"another {role} than {config.models.location(role)}: {misfit}."
-        )
+        roles = ("backbone", *METHODS[config.method].needs[:1])
+        models = (f"another {role} than {config.models.location(role)}" for role in roles)
+        raise UserError(f"This adapter was trained for {', or '.join(models)}: {misfit}.")

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, silu
 
 from scadapter.configs.documents import validate
-from scadapter.configs.errors import UserError
 from scadapter.configs.export import ExportConfig
 from scadapter.configs.methods import StyDiff
-from scadapter.models.adain import EPSILON, FUSIONS, blend
+from scadapter.models.adain import EPSILON, FUSIONS
 from scadapter.models.feature_maps import FeatureMaps, Scale
-from scadapter.models.residuals import ResidualAdapter, as_kwargs, skip_channels
-from scadapter.models.steering import Description, ImageEncoder, Wish
+from scadapter.models.residuals import ResidualAdapter, skip_channels
+from scadapter.models.steering import Description, ImageEncoder
 
 _BLOCKS = 2  # At each of the UNet's resolutions.
 
@@ -40,12 +39,17 @@ def maps_of(content: Description) -> list[Tensor]:
     return [maps for key, maps in content.items() if key.startswith("maps")]
 
 
+def _convolution(width: int, stride: int) -> nn.Conv2d:
+    """Padded with zeros, it could find the border, and would learn to draw a frame there."""
+    return nn.Conv2d(width, width, 3, stride, 1, padding_mode="replicate")
+
+
 class _Block(nn.Module):
     """It normalises nothing, since the statistics are the style."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second = nn.Conv2d(width, width, 3, 1, 1), nn.Conv2d(width, width, 1)
+        self.first, self.second = _convolution(width, 1), nn.Conv2d(width, width, 1)
 
     def forward(self, values: Tensor) -> Tensor:
         return values + self.second(silu(self.first(values)))
@@ -54,7 +58,7 @@ class _Block(nn.Module):
 class _Level(nn.Module):
     def __init__(self, width: int, channels: Sequence[int], halves: bool) -> None:
         super().__init__()
-        self.enter = nn.Conv2d(width, width, 3, 2, 1) if halves else nn.Identity()
+        self.enter = _convolution(width, 2) if halves else nn.Identity()
         self.blocks = nn.Sequential(*(_Block(width) for _ in range(_BLOCKS)))
         self.exits = nn.ModuleList(nn.Conv2d(width, count, 1) for count in channels)
         for weight in self.exits.parameters():  # So training starts from the plain backbone.
@@ -68,11 +72,8 @@ class Conditioner(ResidualAdapter):
 
     def __init__(self, pipe: Any, scales: Sequence[Scale], settings: StyDiff) -> None:
         super().__init__()
-        self.cell, self.fusion, width = (
-            pipe.vae_scale_factor,
-            FUSIONS[settings.fusion],
-            settings.width,
-        )
+        self.cell, self.fusion = pipe.vae_scale_factor, FUSIONS[settings.fusion]
+        width = settings.width
         # Each takes in all that a map has for one cell of the latents.
         patches = [max(1, self.cell // scale.stride) for scale in scales]
         self.stems = nn.ModuleList(
@@ -97,33 +98,19 @@ class Conditioner(ResidualAdapter):
         ]
 
     def forward(self, content: Description, style: Description, omega: float = 1.0) -> list[Tensor]:
-        """A residual for each of the UNet's skip connections, and last for its middle."""
         size, parts = [side // self.cell for side in content["pixels"].shape[-2:]], []
-        for stem, maps in zip(self.stems, self.fuse(content, style, omega), strict=True):
+        fused = self.fuse(content, style, omega)
+        for stem, gain, maps in zip(self.stems, self.gains, fused, strict=True):
             fitting = [side * stem.stride[0] for side in size]  # type: ignore[index]
             if list(maps.shape[-2:]) != fitting:
                 maps = interpolate(maps, fitting, mode="bilinear")
-            parts.append(stem(maps))
-        values, residuals = (
-            sum(gain * part for gain, part in zip(self.gains, parts, strict=True)) / 2,
-            [],
-        )
+            parts.append(gain * stem(maps))
+        values, residuals = sum(parts) / len(parts) ** 0.5, []
         level: Any
         for level in self.levels:
             values = level.blocks(level.enter(values))
             residuals += [layer(values) for layer in level.exits]
         return residuals
-
-    def steer(self, wish: Wish, guided: bool) -> dict[str, Any]:
-        """Both halves of a guided batch get the condition, so guidance acts on the prompt."""
-        if not all(wish.contents):
-            raise UserError("StyDiff needs a content image.")
-        rows = []
-        for content, styles in zip(wish.contents, wish.styles, strict=True):
-            style = {key: blend([one[key] for one in styles], wish.weights) for key in styles[0]}
-            rows.append(self(content, style, wish.omega * wish.style_strength))
-        columns = zip(*rows, strict=True)
-        return as_kwargs([wish.content_strength * torch.cat(one * (1 + guided)) for one in columns])
 
 
 def build_encoder(config: ExportConfig) -> Encoder:

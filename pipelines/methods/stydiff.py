@@ -9,15 +9,15 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.methods import STYDIFF_TERMS
 from scadapter.data.pairs import PairBatch
 from scadapter.models import stydiff_losses as terms
-from scadapter.models.backbone import Backbone, Text, encode_moments
-from scadapter.models.losses import denoising_loss, predict_clean, sample_latents, to_timesteps
+from scadapter.models.backbone import Backbone
+from scadapter.models.losses import denoising_loss, predict_clean
 from scadapter.models.methods.stydiff import Conditioner, Encoder, maps_of
 from scadapter.models.residuals import as_kwargs
 from scadapter.models.steering import Description
 from scadapter.models.vdvae import load_vdvae
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.inputs import locate_model
-from scadapter.pipelines.training.pair_module import PairModule
+from scadapter.pipelines.training.pair_module import PairModule, noising
 
 _CALIBRATION = 4  # Pairs.
 
@@ -27,11 +27,8 @@ class Objective:
 
     def __init__(self, context: Context, backbone: Backbone) -> None:
         recipe, device = context.recipe, backbone.device
-        self.backbone, self.settings, self.shift = (
-            backbone,
-            recipe.stydiff,
-            recipe.adapter.noise_shift,
-        )
+        self.backbone, self.settings = backbone, recipe.stydiff
+        self.shift = recipe.adapter.noise_shift
         self.encoder = Encoder(recipe.models.location("encoder"), self.settings).to(device)
         self.vdvae = load_vdvae(locate_model("vdvae", recipe.models.location("vdvae"))).to(device)
         if self.settings.layers > (count := len(self.vdvae.decoder.plan)):
@@ -50,11 +47,12 @@ class Objective:
             output = self.transfer(adapter(content, style), batch)
             losses |= self.on_latents(output, batch)
             if "texture" in names:
-                ours = maps_of(self._describe(output, True, False))
+                edge = output.shape[-1] // 12  # Or a patterned frame would satisfy the term.
+                ours = maps_of(self._describe(output[..., edge:-edge, edge:-edge], True, False))
                 losses["texture"] = terms.texture_loss(ours, maps_of(style), adapter.gains)
         if "diffusion" in names:
             keys = [key for key in style if key.startswith("statistics")]
-            own = {key: _either(batch.rebuilds_style, style[key], content[key]) for key in keys}
+            own = {key: batch.of_target(content[key], style[key]) for key in keys}
             residuals = adapter(self._describe(batch.restyled, True, False), own)
             losses["diffusion"] = self.diffusion(residuals, batch)
         return {name: losses[name] for name in names}
@@ -63,10 +61,8 @@ class Objective:
         """X_output: the clean picture that the UNet predicts from the noised content."""
         least = self.settings.min_noise
         draws = batch.draws | {"time": least + (1 - least) * batch.draws["time"]}
-        noised = self._noising(batch.content, draws, 1.0)
-        return self.backbone.decode(
-            predict_clean(self.backbone, *noised, batch.frame, as_kwargs(residuals))
-        )
+        inputs = noising(self.backbone, batch.content, draws, self._text)
+        return self.backbone.decode(predict_clean(self.backbone, *inputs, as_kwargs(residuals)))
 
     def on_latents(self, output: Tensor, batch: PairBatch) -> dict[str, Tensor]:
         ours = self.vdvae(output, self.settings.layers)
@@ -80,20 +76,8 @@ class Objective:
 
     def diffusion(self, residuals: list[Tensor], batch: PairBatch) -> Tensor:
         """Eq. 8. Were its target always the pair's content, it would pay to ignore the style."""
-        target, draws = _either(batch.rebuilds_style, batch.style, batch.content), batch.rebuilding
-        noised = self._noising(target, draws, self.shift)
-        return denoising_loss(self.backbone, *noised, draws["frame"], as_kwargs(residuals))
-
-    def _noising(
-        self, pixels: Tensor, draws: dict[str, Tensor], shift: float
-    ) -> tuple[Tensor, Tensor, Tensor, Text]:
-        moments = encode_moments(self.backbone.pipe.vae, pixels)
-        return (
-            sample_latents(moments, draws["posterior_noise"]),
-            draws["noise"],
-            to_timesteps(draws["time"], self.backbone, shift),
-            self._text.repeated(len(pixels)),
-        )
+        inputs = noising(self.backbone, batch.target, batch.rebuilding, self._text, self.shift)
+        return denoising_loss(self.backbone, *inputs, as_kwargs(residuals))
 
     def _describe(self, pixels: Tensor, content: bool, style: bool) -> Description:
         dtype = self.backbone.dtype
@@ -122,7 +106,3 @@ class Module(PairModule):
 
     def total(self, losses: dict[str, Tensor]) -> Tensor:
         return terms.total_loss(losses, self.objective.settings.weights)
-
-
-def _either(choice: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    return torch.where(choice.view(-1, *[1] * (chosen.ndim - 1)), chosen, other)

@@ -7,12 +7,14 @@ from PIL import Image
 from torch import Tensor
 
 from scadapter.data.batches import LatentShape
+from scadapter.data.cache import Tensors
 from scadapter.data.grouping import in_batches
 from scadapter.data.pairs import ROLES, PairBatch, Pairs
 from scadapter.data.pixels import to_image
 from scadapter.data.shards import Place
-from scadapter.models.backbone import Backbone
+from scadapter.models.backbone import Backbone, Text, encode_moments
 from scadapter.models.controls import Controls
+from scadapter.models.losses import sample_latents, to_timesteps
 from scadapter.models.pictures import Picture
 from scadapter.models.sampling import seeded
 from scadapter.models.steering import ImageEncoder, StyleAdapter
@@ -22,6 +24,15 @@ from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.trainers import Loader
 from scadapter.pipelines.training.grid import shared_grid
 from scadapter.pipelines.training.module import MethodModule
+
+
+def noising(
+    backbone: Backbone, pixels: Tensor, draws: Tensors, prompt: Text, shift: float = 1.0
+) -> tuple[Tensor, Tensor, Tensor, Text, Tensor]:
+    """What `denoising_loss` and `predict_clean` take after the backbone."""
+    latents = sample_latents(encode_moments(backbone.pipe.vae, pixels), draws["posterior_noise"])
+    timesteps = to_timesteps(draws["time"], backbone, shift)
+    return latents, draws["noise"], timesteps, prompt.repeated(len(pixels)), draws["frame"]
 
 
 class PairModule(MethodModule):

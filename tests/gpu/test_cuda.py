@@ -8,9 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from scadapter import SCAdapterPipeline
 from scadapter.models.attention import KeyValue, kvs_attention
 from scadapter.pipelines.stages.adapter import build_module
-from scadapter.pipelines.training.logbook import read_metrics
 from tests.support.pictures import distance, picture
 from tests.support.runs import context_of, run
+from tests.support.training import column
 
 pytestmark = pytest.mark.gpu
 ONE_GPU = ("trainer.devices=1",)
@@ -34,10 +34,7 @@ def trained(tmp_path_factory):
 )
 def test_compiled_and_fp16_training_follow_eager(trained, settings, tmp_path):
     run(tmp_path, *ONE_GPU, "--until=adapter", *settings)
-    ours, eager = (
-        [r["loss_vanilla"] for r in read_metrics(f / "adapter/metrics.csv")]
-        for f in (tmp_path, trained)
-    )
+    ours, eager = (column(folder, "loss_vanilla") for folder in (tmp_path, trained))
     assert ours == pytest.approx(eager, rel=0.05)
 
 
@@ -74,3 +71,19 @@ def test_a_gpu_draws_the_cpus_picture(trained, placing):
     expected = pipe(picture(1), picture(2)).images[0]
     getattr(pipe, placing)(device="cuda")
     assert distance(pipe(picture(1), picture(2)).images[0], expected) < 1
+
+
+def test_stydiff_in_half_precision_follows_fp32_and_a_gpu_draws_the_cpus_picture(tmp_path):
+    for precision in ("fp32", "bf16", "fp16"):
+        run(
+            tmp_path / precision,
+            *ONE_GPU,
+            EAGER,
+            f"trainer.precision={precision}",
+            recipe="stydiff-smoke",
+        )
+        ours, exact = (column(tmp_path / name, "loss_diffusion") for name in (precision, "fp32"))
+        assert ours == pytest.approx(exact, rel=0.1)
+    pipe = SCAdapterPipeline.from_pretrained(tmp_path / "bf16/export", "cpu")
+    expected = pipe(picture(1), picture(2)).images[0]
+    assert distance(pipe.to("cuda")(picture(1), picture(2)).images[0], expected) < 1

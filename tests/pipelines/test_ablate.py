@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from scadapter.configs.loading import load_recipe
 from scadapter.data.files import read_json
 from scadapter.pipelines.evaluation.ablation import plan_ablation
-from scadapter.pipelines.training.logbook import read_metrics
 from tests.support.runs import QUIET, cli, error_of, modified_times, run, weight_gap
+from tests.support.training import column
 
 
 def ablate(folder, *arguments):
@@ -40,11 +40,7 @@ def test_every_variant_differs_from_the_full_method_and_ends_in_one_table(copied
     plain = copied / "ablation/ip-adapter/seed-0"
     assert not (plain / "evaluate").exists()  # It was trained only for InstantStyle's sake.
     assert "proj.weight" in load_file(plain / "export/adapter.safetensors")
-    ours, theirs = (
-        [row["sample_checksum"] for row in read_metrics(f / "adapter/metrics.csv")]
-        for f in (copied, plain)
-    )
-    assert ours == theirs  # The same budget.
+    assert column(copied, "sample_checksum") == column(plain, "sample_checksum")  # The same budget.
     before = modified_times(copied / "ablation/colour")
     assert ablate(copied, "--seeds=1", f"--variants={variants}").count("finished in") == 0
     assert modified_times(copied / "ablation/colour") == before

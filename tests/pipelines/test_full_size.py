@@ -1,6 +1,7 @@
-"""`make full-size`: the paper's recipes on the real architectures, and the real VAE."""
+"""`make full-size`: the papers' recipes on the real architectures, and the real VAE."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from benchmarks.real_models import COMMIT
 from scadapter.configs.loading import load_recipe
@@ -20,6 +22,7 @@ from scadapter.data.shards import Place, Shards
 from scadapter.models.losses import sample_latents
 from scadapter.pipelines.running.records import read_counts
 from scadapter.pipelines.standins import DEMO
+from scadapter.pipelines.training.logbook import read_metrics
 from tests.support.runs import command, run
 
 pytestmark = pytest.mark.full_size
@@ -80,6 +83,32 @@ def test_every_stage_and_stylize(name, cache, tmp_path):
     subprocess.run([sys.executable, "-m", "scadapter", *stylize], env=environment, check=True)
     assert Image.open(tmp_path / "result.png").size == Image.open(source / "goat.jpg").size
     shutil.rmtree(out / "adapter")  # Gigabytes, which pytest would keep.
+
+
+def test_stydiff(cache, tmp_path):
+    subprocess.run([sys.executable, "-m", "benchmarks.real_models", cache, "stydiff"], check=True)
+    environment = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+    settings = [
+        *("curate.source=standin:demo/photos", "curate.limit=4", "curate.held_out=2"),
+        *("pairs.source=standin:stydiff/paintings", "pairs.limit=4", "pairs.held_out=2"),
+        *("pairs.test_contents=1", "pairs.test_styles=1", "resolution=128", "curate.min_side=64"),
+        *("adapter.steps=2", "adapter.global_batch_size=1", "adapter.sample_images=1"),
+        *("sampling.steps=2", "evaluate.metrics=[ssim]", f"models.vdvae={cache}/vdvae.th"),
+    ]
+    out = tmp_path / "run"
+    subprocess.run(command(out, *settings, recipe="stydiff"), env=environment, check=True)
+
+    (row,) = read_metrics(out / "adapter/metrics.csv")
+    assert all(row[f"loss_{term}"] > 0 for term in ("content", "style", "element", "diffusion"))
+    weights = load_file(out / "export/adapter.safetensors")
+    exits = [value for key, value in sorted(weights.items()) if re.search(r"exits.*weight", key)]
+    # SD1.5's twelve skip connections and its middle block, all of which have begun to learn.
+    assert [len(weight) for weight in exits] == [*[320] * 4, *[640] * 3, *[1280] * 6]
+    assert all(weight.any() for weight in exits)
+    pictures = ["--content", DEMO / "photos/goat.jpg", "--style", DEMO / "photos/moose.jpg"]
+    stylize = ["stylize", "--adapter", out / "export", *pictures, "--out", tmp_path / "result.png"]
+    subprocess.run([sys.executable, "-m", "scadapter", *stylize], env=environment, check=True)
+    assert Image.open(tmp_path / "result.png").size == Image.open(pictures[1]).size
 
 
 def test_the_real_vae_round_trips_a_photo_through_the_cache(tmp_path):

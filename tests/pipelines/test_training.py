@@ -18,12 +18,8 @@ from scadapter.pipelines.running.records import list_checkpoints
 from scadapter.pipelines.stages import adapter as stage
 from scadapter.pipelines.training.checkpoints import load_checkpoint
 from scadapter.pipelines.training.layout import split_batch
-from scadapter.pipelines.training.logbook import read_metrics
 from scadapter.pipelines.training.loss_scale import LossScale
-from scadapter.pipelines.training.supervisor import Supervisor
 from tests.support.runs import (
-    QUIET,
-    cli,
     command,
     context_of,
     refused,
@@ -33,10 +29,9 @@ from tests.support.runs import (
     wait_for,
     weight_gap,
 )
+from tests.support.training import ONLY, TWO_ZERO_RANKS, assert_same_training, column, stopped_at
 
-ONLY = ("--only", "adapter")
 NO_DROPS = [f"adapter.drop_{what}=0" for what in ("text", "content", "style")]
-TWO_ZERO_RANKS = ("trainer.strategy=deepspeed", "trainer.devices=2")
 
 
 def parts(folder, *overrides):
@@ -48,19 +43,6 @@ def parts(folder, *overrides):
 def first_batches(batches, schedule):
     vanilla, triplets = schedule.samples(int(schedule.fires.argmax()), range(4))
     return batches.vanilla(vanilla, range(4)), batches.consistency(triplets, range(4))
-
-
-def column(folder, name):
-    return [row.get(name) for row in read_metrics(folder / "adapter/metrics.csv")]
-
-
-def assert_same_training(folder, straight):
-    assert weight_gap(folder, straight) < 1e-5
-    assert column(folder, "step") == list(range(1, 13))
-    assert column(folder, "sample_checksum") == column(straight, "sample_checksum")
-    for name in ("loss_vanilla", "loss_consistency", "grad_norm", "val_consistency"):
-        ours, theirs = ([value or 0 for value in column(f, name)] for f in (folder, straight))
-        assert ours == pytest.approx(theirs, rel=1e-3), name
 
 
 def test_cached_and_live_losses_agree(either_run):
@@ -189,24 +171,6 @@ def test_torchrun_takes_every_stage_through_ddp(smoke, tmp_path):
     assert "on ddp; a batch is 2 processes" in result.stderr
     assert result.returncode == 0, result.stderr
     assert_same_training(tmp_path, smoke)
-
-
-def stop_after(monkeypatch, step):
-    after = Supervisor._after_step
-
-    def signalling(supervisor):
-        if supervisor.step + 1 == step:
-            os.kill(os.getpid(), signal.SIGUSR1)
-        return after(supervisor)
-
-    monkeypatch.setattr(Supervisor, "_after_step", signalling)
-
-
-def stopped_at(folder, step, monkeypatch, *overrides):
-    with monkeypatch.context() as patch:
-        stop_after(patch, step)
-        code, output = cli("run", "smoke", "--out", folder, QUIET, *ONLY, *overrides)
-    assert (code, max(list_checkpoints(folder / "adapter"))) == (stopping.EXIT_CODE, step), output
 
 
 def test_stopped_on_one_process_and_resumed_on_two_deepspeed_ranks(smoke, untrained, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from scadapter.configs.cluster import load_cluster
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
-from scadapter.pipelines.running.graph import find_stage
+from scadapter.pipelines.running.graph import find_stage, stages_of
 from scadapter.pipelines.running.team import Team
 from scadapter.slurm.queue import call
 from scadapter.slurm.scripts import stage_scripts
@@ -14,7 +14,7 @@ from tests.support.runs import cli, error_of
 
 def scripts(stage, folder, *overrides):
     recipe, cluster = load_recipe("sd15", overrides), load_cluster("multi-node")
-    return [script.text for script in stage_scripts(recipe, folder, cluster, find_stage(stage))]
+    return [one.text for one in stage_scripts(recipe, folder, cluster, find_stage(recipe, stage))]
 
 
 def test_the_adapter_gets_a_task_for_each_gpu(tmp_path):
@@ -68,3 +68,15 @@ def test_a_batch_script_without_srun_is_one_process(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     monkeypatch.setenv("SLURM_PROCID", "0")
     assert Team.from_environment().size == 1
+
+
+def test_stydiff_has_jobs_of_its_own_and_reads_its_images_without_a_gpu(tmp_path):
+    recipe, cluster = load_recipe("stydiff"), load_cluster("multi-node")
+    gpus = {
+        stage.name: {
+            "--gres" in one.text for one in stage_scripts(recipe, tmp_path, cluster, stage)
+        }
+        for stage in stages_of(recipe)
+    }
+    assert list(gpus) == ["curate", "pairs", "adapter", "export", "evaluate"]
+    assert (gpus["curate"], gpus["pairs"], gpus["adapter"]) == ({False}, {False}, {True})

@@ -1,0 +1,107 @@
+"""Splits and pairs. In `stydiff-smoke` both sources are one folder, which is the hardest case."""
+
+import functools
+import itertools
+import shutil
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scadapter.configs.loading import load_recipe
+from scadapter.data.batches import LatentShape
+from scadapter.data.pairs import ROLES, Pairs
+from scadapter.pipelines.running.records import read_counts
+from tests.support import runs
+from tests.support.pictures import fill_folder, picture
+
+run, refused = (functools.partial(f, recipe="stydiff-smoke") for f in (runs.run, runs.refused))
+
+
+def pairs_of(folder, *overrides):
+    return Pairs(folder, load_recipe(str(folder / "config.yaml"), overrides), LatentShape(4, 4))
+
+
+def files(pairs, role, places):
+    return [pairs.readers[role].shards.read(place).meta["sha256"] for place in places]
+
+
+def assert_disjoint(pairs):
+    training = [pairs.training(position) for position in range(pairs.recipe.pairs.train)]
+    splits = [set(), set(), set()]
+    for role in ROLES:
+        chosen = [[getattr(pair, role) for pair in some] for some in (training, pairs.validation)]
+        for split, places in zip(splits, [*chosen, pairs.held_out(role, "test")], strict=True):
+            assert places
+            split.update(files(pairs, role, places))
+    assert not any(one & other for one, other in itertools.combinations(splits, 2))
+
+
+@given(st.integers(0, 99), st.integers(1, 60), st.integers(1, 3))
+def test_an_epoch_has_the_same_pairs_in_any_order_and_no_held_out_image(
+    stydiff, seed, count, window
+):
+    settings = [f"seed={seed}", f"pairs.train={count}", f"adapter.shuffle_window={window}"]
+    pairs, other = pairs_of(stydiff, *settings), pairs_of(stydiff, *settings, "adapter.seed=100")
+    assert_disjoint(pairs)
+    first, second, reseeded = (
+        Counter(source.training(start + number) for number in range(count))
+        for source, start in ((pairs, 0), (pairs, count), (other, 0))
+    )
+    assert first == second == reseeded
+    assert pairs.validation == other.validation
+
+
+def test_every_training_image_is_used_and_the_seed_pairs_them(stydiff):
+    drawn = [list(map(pairs_of(stydiff, f"seed={n}").training, range(30))) for n in (0, 1)]
+    assert set(drawn[0]) != set(drawn[1])
+    counts = read_counts(stydiff, "pairs")
+    for role in ROLES:
+        assert len({getattr(pair, role) for pair in drawn[0]}) == counts[f"{role}s"]["train"]
+
+
+def test_a_file_that_both_sources_hold_under_other_names_is_in_one_split(tmp_path):
+    contents, styles = fill_folder(tmp_path / "contents", 30), tmp_path / "styles"
+    styles.mkdir()
+    for path in contents.iterdir():
+        shutil.copy(path, styles / f"other-{path.name}")
+    sources = [f"curate.source={contents}", f"pairs.source={styles}"]
+    run(tmp_path / "run", "--until=pairs", *sources)
+    assert_disjoint(pairs_of(tmp_path / "run"))
+    assert read_counts(tmp_path / "run", "pairs")["contents"]["train"] < 30 - 4
+
+
+def test_both_sources_may_be_shards(stydiff, tmp_path):
+    sources = [f"{stage}.source={stydiff}/{stage}/train-*.tar" for stage in ROLES.values()]
+    run(tmp_path, "--until=pairs", *sources)
+    assert_disjoint(pairs_of(tmp_path))
+
+
+def test_other_split_sizes_keep_the_shards(stydiff, tmp_path):
+    folder = shutil.copytree(stydiff, tmp_path / "run")
+    before = runs.modified_times(folder / "pairs/index")
+    run(folder, "--until=pairs", "--discard-stale", "pairs.test_styles=3")
+    assert runs.modified_times(folder / "pairs/index") == before
+    assert len(list((folder / "pairs/test/style").iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("pairs.source=null", "pairs.source is missing"),
+        ("pairs.source=nowhere", "pairs.source"),
+        ("pairs.test_styles=6", "pairs.held_out must be above pairs.test_styles"),
+        ("loras.rank=2", "loras.rank does not apply to method=stydiff"),
+        ("models.vdvae=null", "needs models.vdvae"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(setting, words, tmp_path):
+    assert words in refused(tmp_path / "run", setting)
+    assert not list(tmp_path.rglob("*.tar"))
+
+
+def test_too_few_styles_are_named(tmp_path):
+    (tmp_path / "styles").mkdir()
+    picture().save(tmp_path / "styles/only.png")
+    assert "pairs.held_out" in refused(tmp_path / "run", f"pairs.source={tmp_path / 'styles'}")
