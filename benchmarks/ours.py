@@ -60,7 +60,7 @@ class Ours:
         return Context(recipe or self.recipe, self.run, stage)
 
     def until(self, stage: str) -> None:
-        execute(Job(self.recipe, self.run, select_stages(until=stage)), Team())
+        execute(Job(self.recipe, self.run, select_stages(self.recipe, until=stage)), Team())
 
     def encoding(self) -> tuple[Usage, float]:
         """For each image, with the bytes that it takes in the cache."""

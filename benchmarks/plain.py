@@ -64,7 +64,7 @@ class Plain:
         ).to(DEVICE)
         self.pipe.scheduler = diffusers.DDIMScheduler.from_config(self.pipe.scheduler.config)
         self.pipe.set_progress_bar_config(disable=True)
-        name = f"local-dir:{hub.locate(models.clip, hub.OPEN_CLIP)}"
+        name = f"local-dir:{hub.locate(models.location('clip'), hub.OPEN_CLIP)}"
         clip, self.preprocess = open_clip.create_model_from_pretrained(name)
         self.clip = clip.visual.eval().requires_grad_(False).to(DEVICE, DTYPE)
         self.recipe = recipe

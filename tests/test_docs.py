@@ -98,7 +98,7 @@ def test_a_third_method_needs_only_the_files_on_its_page(tmp_path, monkeypatch):
         METHODS, "tint", eval(re.search(r"Method\(.*\)", page)[0], {"Method": Method})
     )
     run(tmp_path / "run", recipe=tmp_path / "configs/recipes/tint.yaml")
-    first, last = column(tmp_path / "run", "loss_diffusion")
+    first, last = column(tmp_path / "run", "val_diffusion")
     assert last < first
     assert "# Tint" in (tmp_path / "run/export/README.md").read_text()
     pipe = SCAdapterPipeline.from_pretrained(tmp_path / "run/export")
