@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks.measuring import ON_GPU, Usage, measured, timed
 from scadapter import SCAdapterPipeline
 from scadapter.configs.loading import change_recipe
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.images import find_images
 from scadapter.data.pixels import to_tensor
 from scadapter.data.shards import RENDERINGS, TRAIN

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from benchmarks.measuring import DEVICE, DTYPE
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.pixels import to_tensor
 from scadapter.models import hub
 from scadapter.models.hints import make_hints

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from scadapter.commands import set_up_logging
 from scadapter.configs.loading import change_recipe, load_recipe
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.shards import HELD_OUT
 from scadapter.pipelines.estimates import PLAIN_STEPS
 from scadapter.pipelines.evaluation.protocols import FolderPairs

@@ -20,7 +20,7 @@ from benchmarks.real_models import snapshot
 from scadapter.commands import set_up_logging
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.files import write_json
 from scadapter.models import hub
 from scadapter.pipelines import estimates

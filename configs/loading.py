@@ -9,7 +9,8 @@ import yaml
 from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import CONFIG, read_start
-from scadapter.configs.schema import Recipe, Triplets
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.schema import Triplets
 from scadapter.configs.styles import read_styles
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.batches import LatentShape
 from scadapter.data.buckets import Buckets
 from scadapter.data.cache import Reader, Tensors
@@ -64,13 +64,10 @@ def make_splits(shards: dict[str, Shards], recipe: Recipe) -> dict[str, Any]:
     held = {digest for role in ROLES for digest in hashes[role]}
     splits: dict[str, Any] = {"version": VERSION, "held_out": sorted(held)}
     for role, stage in ROLES.items():
-        counts = {
-            name: sum(meta["sha256"] not in held for _, meta in shards[role].scan([name]))
-            for name in shards[role].catalogue(TRAIN)
-        }
+        training = sum(_training_counts(shards[role], held).values())
         rows = [row for row, digest in enumerate(hashes[role]) if digest not in tested]
         for split, count, advice in (
-            ("training", sum(counts.values()), "Add images"),
+            ("training", training, "Add images"),
             ("validation", len(rows), f"Raise {stage}.held_out"),
         ):
             if not count:
@@ -78,8 +75,16 @@ def make_splits(shards: dict[str, Shards], recipe: Recipe) -> dict[str, Any]:
                     f"No {role} image is left for {split}: the other source holds the same files "
                     f"out. {advice}."
                 )
-        splits[role] = {"train": counts, "validation": rows, "test": list(range(wanted[role]))}
+        splits[role] = {"train": training, "validation": rows, "test": list(range(wanted[role]))}
     return splits
+
+
+def _training_counts(shards: Shards, held: set[str]) -> dict[str, int]:
+    """They are not stored, since a shard that is made again may have lost an image."""
+    return {
+        name: sum(meta["sha256"] not in held for _, meta in shards.scan([name]))
+        for name in shards.catalogue(TRAIN)
+    }
 
 
 class Pairs:
@@ -139,9 +144,9 @@ class Pairs:
         )
 
     def _lane(self, role: str) -> ImageLane:
-        shards, counts = self.readers[role].shards, self.splits[role]["train"]
-        held, window = set(self.splits["held_out"]), self.recipe.adapter.shuffle_window
-        shards.catalogue(TRAIN)  # It refuses a cut shard.
-        shards.check_window(TRAIN, len(ROLES) * window)  # Both roles share the cache.
+        shards, held = self.readers[role].shards, set(self.splits["held_out"])
+        counts, window = _training_counts(shards, held), self.recipe.adapter.shuffle_window
+        # Both roles share the cache, and a block of pairs may span two windows of each.
+        shards.check_window(TRAIN, 2 * len(ROLES) * window)
         stream = Stream(list(counts.values()), derive_seed(self.recipe.seed, role), window)
         return ImageLane(shards, list(counts), stream, lambda meta: meta["sha256"] not in held)

@@ -1,6 +1,6 @@
 """The denoising objective. Noise and timesteps are arguments; nothing is drawn here."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,44 +19,61 @@ def to_timesteps(uniform: Tensor, backbone: Backbone, shift: float) -> Tensor:
     return (count * shift * uniform / (1 + (shift - 1) * uniform)).long().clamp(max=count - 1)
 
 
+class Noised(NamedTuple):
+    """A batch as the UNet gets it."""
+
+    latents: Tensor  # Clean.
+    noise: Tensor
+    timesteps: Tensor
+    text: Text
+    frames: Tensor
+
+    @classmethod
+    def drawn(
+        cls,
+        backbone: Backbone,
+        moments: Tensor,
+        draws: dict[str, Tensor],
+        text: Text,
+        shift: float = 1.0,
+    ) -> "Noised":
+        """`draws` has posterior_noise, noise, time and frame."""
+        latents = sample_latents(moments, draws["posterior_noise"])
+        timesteps = to_timesteps(draws["time"], backbone, shift)
+        return cls(latents, draws["noise"], timesteps, text, draws["frame"])
+
+
 def denoising_loss(
-    backbone: Backbone,
-    latents: Tensor,
-    noise: Tensor,
-    timesteps: Tensor,
-    text: Text,
-    frames: Tensor,
-    attention: dict[str, Any] | None = None,
+    backbone: Backbone, batch: Noised, attention: dict[str, Any] | None = None
 ) -> Tensor:
     """Each sample's mean squared error: SCAdapter's Eq. 9 and 10, and StyDiff's Eq. 8."""
-    schedule, kind = backbone.noise_schedule, _prediction_type(backbone)
-    target = noise if kind == "epsilon" else latents
+    kind = _prediction_type(backbone)
+    target = batch.noise if kind == "epsilon" else batch.latents
     if kind == "v_prediction":
-        target = schedule.get_velocity(latents, noise, timesteps)
-    noisy = schedule.add_noise(latents, noise, timesteps)
-    predicted = backbone.predict(noisy, timesteps, text, frames, attention)
-    return (predicted - target).square().mean((1, 2, 3))
+        target = backbone.noise_schedule.get_velocity(batch.latents, batch.noise, batch.timesteps)
+    return (_denoise(backbone, batch, attention)[1] - target).square().mean((1, 2, 3))
 
 
 def predict_clean(
-    backbone: Backbone,
-    latents: Tensor,
-    noise: Tensor,
-    timesteps: Tensor,
-    text: Text,
-    frames: Tensor,
-    attention: dict[str, Any] | None = None,
+    backbone: Backbone, batch: Noised, attention: dict[str, Any] | None = None
 ) -> Tensor:
-    """The clean latents that the UNet's output implies, once `latents` have been noised."""
-    schedule, kind = backbone.noise_schedule, _prediction_type(backbone)
-    noisy = schedule.add_noise(latents, noise, timesteps)
-    predicted = backbone.predict(noisy, timesteps, text, frames, attention)
-    signal = schedule.alphas_cumprod[timesteps].view(-1, 1, 1, 1)  # add_noise has moved it here.
+    """The clean latents that the UNet's output implies."""
+    kind, (noisy, predicted) = _prediction_type(backbone), _denoise(backbone, batch, attention)
+    # add_noise has moved the schedule to this device.
+    signal = backbone.noise_schedule.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1)
     if kind == "epsilon":
         return (noisy - (1 - signal).sqrt() * predicted) / signal.sqrt()
     if kind == "v_prediction":
         return signal.sqrt() * noisy - (1 - signal).sqrt() * predicted
     return predicted
+
+
+def _denoise(
+    backbone: Backbone, batch: Noised, attention: dict[str, Any] | None
+) -> tuple[Tensor, Tensor]:
+    """The UNet's input and its output."""
+    noisy = backbone.noise_schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
+    return noisy, backbone.predict(noisy, batch.timesteps, batch.text, batch.frames, attention)
 
 
 def _prediction_type(backbone: Backbone) -> str:

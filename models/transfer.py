@@ -57,7 +57,7 @@ class Transfer:
         styles = [[self._describe(style, False, True) for style in row.styles] for row in rows]
         return self.adapter.steer(Wish(contents, styles, self.weights, omega, *strengths), guided)
 
-    def sample(self, rows: Sequence[Row]) -> Tensor:
+    def sample(self, rows: Sequence[Row], steering: dict[str, Any] | None = None) -> Tensor:
         """For rows of one working size. Either all or none of them have a content, or a mask."""
         backbone, preset, options = self.backbone, self.preset, dict(self.options)
         generators = [row.generator for row in rows]
@@ -71,7 +71,7 @@ class Transfer:
                 backbone.encode_text([row.prompt for row in rows]),
                 generators,
                 None if preset.start == "noise" else preset.denoise,
-                self.steer(rows, preset.guidance > 1),
+                steering or self.steer(rows, preset.guidance > 1),
                 backbone.encode_text([row.negative_prompt for row in rows]),
                 self.scheduler,
                 self.progress,

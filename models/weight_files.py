@@ -78,7 +78,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError):
         found = None
     if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
-        raise UserError(f"{path} is damaged, or holds more than named tensors.")
+        raise UserError(f"{path} is damaged, or holds more than named tensors. Replace it.")
     return found
 
 

@@ -9,7 +9,7 @@ from scadapter.configs.keys import without
 from scadapter.configs.loading import dump_recipe
 from scadapter.configs.locations import STANDIN
 from scadapter.configs.methods import METHODS
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.models.licences import licence_of
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.graph import select_stages

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from scadapter.configs.errors import UserError, explain
 from scadapter.configs.locations import STANDIN, is_url, local_path
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data import remote
 from scadapter.data.sources.source import find_source
 from scadapter.models import hub
@@ -21,7 +21,12 @@ from scadapter.models.metrics import catalogue
 from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.folder import check_folder
 from scadapter.pipelines.running.graph import stages_of
-from scadapter.pipelines.running.inputs import count_examples, locate_model, needed_models
+from scadapter.pipelines.running.inputs import (
+    check_vdvae,
+    count_examples,
+    locate_model,
+    needed_models,
+)
 from scadapter.pipelines.running.launch import count_devices
 from scadapter.pipelines.running.records import read_counts, refuse_stale, survey
 from scadapter.pipelines.running.team import Team
@@ -59,6 +64,8 @@ def examine(recipe: Recipe, run: Path, cluster: Scheduler | None) -> Iterator[Fi
     checks["storage"] = doctor.storage
     for role, location in needed_models(recipe, stages_of(recipe)).items():
         checks[f"models.{role}"] = partial(_model, location, partial(locate_model, role))
+    if recipe.method == "stydiff":
+        checks["models.vdvae"] = doctor.vdvae
     for name, style in recipe.styles.items():
         if style.lora:
             checks[f"styles.{name}"] = partial(_model, style.lora, hub.locate_file)
@@ -139,6 +146,13 @@ class _Doctor:
                 )
         found = f"{count:,} images" if source.kind == "folder" else f"{len(source.files):,} files"
         return "ok", f"a {source.kind} of {found}"
+
+    def vdvae(self) -> Verdict:
+        location, locate = self.recipe.models.location("vdvae"), partial(locate_model, "vdvae")
+        verdict = _model(location, locate)
+        if verdict[0] == "ok":
+            check_vdvae(self.recipe, locate(location))
+        return verdict
 
     def storage(self) -> Verdict:
         settings = self.recipe.storage

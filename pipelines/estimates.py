@@ -10,7 +10,8 @@ import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch.utils.flop_counter import FlopCounterMode
 
-from scadapter.configs.schema import Recipe, Sampling
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.schema import Sampling
 from scadapter.models import hub
 from scadapter.models.adapter import Adapter
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.files import read_json
 from scadapter.pipelines.running.folder import CONFIG, check_folder, check_inputs, is_set_aside
 from scadapter.pipelines.running.graph import Stage

@@ -17,7 +17,7 @@ from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.team import Team
 
 if TYPE_CHECKING:
-    from scadapter.configs.schema import Recipe
+    from scadapter.configs.recipe import Recipe
     from scadapter.pipelines.running.runner import Job
 
 log = logging.getLogger("scadapter")
@@ -47,6 +47,13 @@ def run(arguments: Namespace) -> int:
 
 
 def ablate(arguments: Namespace) -> int:
+    from scadapter.pipelines.running.signatures import sources_read_once
+
+    with sources_read_once():
+        return _ablate(arguments)
+
+
+def _ablate(arguments: Namespace) -> int:
     from scadapter.configs.cluster import load_cluster
     from scadapter.pipelines.evaluation.ablation import plan_ablation
     from scadapter.pipelines.standins import provide

@@ -13,7 +13,7 @@ import jinja2
 
 from scadapter.configs.cluster import Cluster, Resources
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.pipelines.running.graph import Stage
 from scadapter.slurm.queue import PARTS
 

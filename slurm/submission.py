@@ -10,7 +10,7 @@ from pathlib import Path
 from scadapter.configs.cluster import Cluster
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import dump_recipe
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.files import write_bytes
 from scadapter.pipelines.running.folder import (
     CONFIG,

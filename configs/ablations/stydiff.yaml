@@ -24,7 +24,7 @@ no-diffusion: {stydiff: {delta: 0}}
 
 # Ours: Eq. 7 as it is printed, and a fifth term.
 aligned: {stydiff: {style_loss: aligned}}
-texture: {stydiff: {texture: 20}}
+texture: {stydiff: {texture: 30}}
 
 # Baselines.
 styleid: {evaluate: {baseline: styleid}}

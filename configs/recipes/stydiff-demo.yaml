@@ -17,15 +17,17 @@ pairs:
   validation: 32
   test_contents: 8
   test_styles: 8
-stydiff: {width: 64, layers: 8}
+# `texture` is our fifth term. docs/results.md has the figures with and without it.
+stydiff: {width: 96, layers: 8, min_noise: 0.5, texture: 30}
 adapter:
-  steps: 600
-  global_batch_size: 8
-  learning_rate: 2.0e-3
+  steps: 1200
+  global_batch_size: 4
+  learning_rate: 1.5e-3
+  noise_shift: 3
   warmup_steps: 20
   ema_decay: 0.98
   checkpoint_every: 100
-  validate_every: 200
-sampling: {steps: 4, guidance: 1, control: none}
+  validate_every: 400
+sampling: {steps: 3, guidance: 1, control: none}
 evaluate:
   metrics: [ssim, gm, gm_drop, pd, leak]

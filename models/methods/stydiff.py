@@ -1,7 +1,7 @@
 """StyDiff's networks (Fig. 2): features at four scales, their fusion, and the trained module."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +9,22 @@ from torch.nn.functional import interpolate, silu
 
 from scadapter.configs.documents import validate
 from scadapter.configs.export import ExportConfig
-from scadapter.configs.methods import StyDiff
-from scadapter.models.adain import EPSILON, FUSIONS
+from scadapter.configs.schema import StyDiff
+from scadapter.models.adain import EPSILON, adain, channel_statistics
 from scadapter.models.feature_maps import FeatureMaps, Scale
+from scadapter.models.gram import gram_root, match_gram
 from scadapter.models.residuals import ResidualAdapter, skip_channels
 from scadapter.models.steering import Description, ImageEncoder
 
 _BLOCKS = 2  # At each of the UNet's resolutions.
+
+
+class Fusion(NamedTuple):
+    measure: Callable[[Tensor], Tensor]  # Its results may be blended.
+    apply: Callable[[Tensor, Tensor, float], Tensor]
+
+
+FUSIONS = {"adain": Fusion(channel_statistics, adain), "gram": Fusion(gram_root, match_gram)}
 
 
 class Encoder(ImageEncoder):

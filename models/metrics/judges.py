@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, interpolate, normalize
 from torchvision.transforms.v2 import functional as transforms
 
-from scadapter.models.adain import gram
+from scadapter.models.gram import gram
 from scadapter.models.metrics.fid import art_inception
 from scadapter.models.steering import ImageEncoder
 from scadapter.models.vgg import IMAGENET, Vgg

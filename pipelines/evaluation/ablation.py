@@ -13,7 +13,8 @@ from scadapter.configs.documents import did_you_mean, find_document, read_docume
 from scadapter.configs.errors import UserError
 from scadapter.configs.fields import Name
 from scadapter.configs.loading import change_recipe
-from scadapter.configs.schema import WITHOUT_TRAINING, Recipe
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.schema import WITHOUT_TRAINING
 from scadapter.pipelines.running.folder import check_folder, discard_if_stale, mark_as_run
 from scadapter.pipelines.running.graph import EVALUATE, Stage, stages_of
 from scadapter.pipelines.running.records import survey

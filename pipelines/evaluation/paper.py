@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.models import hub
 from scadapter.pipelines.evaluation.scores import Score
 

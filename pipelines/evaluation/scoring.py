@@ -2,20 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from PIL import Image, ImageOps
+from safetensors.torch import load, save
 from torch import Tensor
 from tqdm import tqdm
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import WEIGHTS, read_config
+from scadapter.data.files import write_bytes
 from scadapter.data.grouping import in_batches
 from scadapter.data.images import load_image
 from scadapter.data.pixels import to_tensor
 from scadapter.data.results import Grid
+from scadapter.data.seeds import derive_seed
 from scadapter.models.methods import load_encoder
 from scadapter.models.metrics import catalogue, judges
 from scadapter.models.metrics.fid import frechet_distance
@@ -43,6 +47,7 @@ class Scorer:
     size: int
     device: torch.device
     adapter: Path | None = None  # The export whose extractors give CS and SS.
+    notes: Path | None = None  # A folder for what is seen of each content, so that it can resume.
 
     def __post_init__(self) -> None:
         self.files, failures = catalogue.locate_weights(self.metrics)
@@ -62,8 +67,8 @@ class Scorer:
             else:
                 reason = "It needs the extractors of a SCAdapter export, which --adapter names."
                 self.reasons |= dict.fromkeys(extracted, reason)
-        possible = [metric for metric in self.metrics if metric not in self.reasons]
-        needed = {name for metric in possible for name in catalogue.METRICS[metric].weights}
+        self.possible = [metric for metric in self.metrics if metric not in self.reasons]
+        needed = {name for metric in self.possible for name in catalogue.METRICS[metric].weights}
         self.judges += [make(self.files) for name, make in _JUDGES.items() if name in needed]
         for judge in self.judges:
             judge.eval().to(self.device).to(memory_format=torch.channels_last)
@@ -109,12 +114,10 @@ class Scorer:
             ]
             for path, row in zip(grid.contents, grid.results, strict=True):
                 stopping.check()
-                contents = self._see("content", self._read([path]))
-                for group, seen in zip(groups, seen_styles, strict=True):
-                    pixels = self._read(row[number] for number in group)
-                    for judge, content, style in zip(self.judges, contents, seen, strict=True):
-                        _collect(results, judge.result(pixels, content, style))
-                    bar.update(len(group))
+                _collect(
+                    results, self._noted(path, [[row[n] for n in g] for g in groups], seen_styles)
+                )
+                bar.update(len(row))
         for seen in seen_styles:
             for style in seen:
                 _collect(styles, {key: style[key] for key in style.keys() & results.keys()})
@@ -124,11 +127,31 @@ class Scorer:
             {key: torch.cat(parts) for key, parts in styles.items()},
         )
 
+    def _noted(self, content: Path, groups: list[list[Path]], styles: list[list[Seen]]) -> Seen:
+        if not self.notes:
+            return self._look_at_row(content, groups, styles)
+        times = [(str(path), path.stat().st_mtime_ns) for group in groups for path in group]
+        note = self.notes / f"{derive_seed(self.possible, self.size, times):x}.safetensors"
+        if not note.exists():
+            write_bytes(note, save(self._look_at_row(content, groups, styles)))
+        return load(note.read_bytes())
+
+    def _look_at_row(self, path: Path, groups: list[list[Path]], styles: list[list[Seen]]) -> Seen:
+        contents = self._see("content", self._read([path]))
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        for group, seen in zip(groups, styles, strict=True):
+            pixels = self._read(group)
+            for judge, content, style in zip(self.judges, contents, seen, strict=True):
+                _collect(parts, judge.result(pixels, content, style))
+        return {key: torch.cat(values) for key, values in parts.items()}
+
     def _see(self, role: str, pixels: Tensor) -> list[Seen]:
         return [getattr(judge, role)(pixels) for judge in self.judges]
 
     def _read(self, paths: Iterable[Path]) -> Tensor:
-        pixels = torch.stack([to_tensor(square(path, self.size)) for path in paths])
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            images = list(pool.map(lambda path: square(path, self.size), paths))
+        pixels = torch.stack(list(map(to_tensor, images)))
         return pixels.to(self.device, memory_format=torch.channels_last)
 
 

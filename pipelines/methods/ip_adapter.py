@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.models.baselines.ip_adapter import IPAdapter
 from scadapter.pipelines.methods import scadapter
 

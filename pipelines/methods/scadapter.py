@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from PIL import Image
 from torch import Tensor
 
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.batches import Batch, Batches, LatentShape
 from scadapter.data.cache import Reader
 from scadapter.data.renderings import Renderings

@@ -6,7 +6,7 @@ from scadapter.data.batches import Batch
 from scadapter.models.adapter import Condition, PromptAdapter
 from scadapter.models.backbone import Backbone
 from scadapter.models.extractors import Extractors
-from scadapter.models.losses import denoising_loss, sample_latents, to_timesteps
+from scadapter.models.losses import Noised, denoising_loss
 from scadapter.pipelines.encoders import Encoders
 
 
@@ -29,14 +29,11 @@ class Frozen:
 
     def loss(self, adapter: PromptAdapter, batch: Batch) -> Tensor:
         """The loss of each sample."""
-        draws = batch.draws
+        draws = batch.draws | {"frame": batch.target["frame"]}
         condition = self.condition(batch).dropping(draws["drop_content"], draws["drop_style"])
-        return denoising_loss(
-            self.backbone,
-            sample_latents(self.encoders.moments(batch.target), draws["posterior_noise"]),
-            draws["noise"],
-            to_timesteps(draws["time"], self.backbone, self.noise_shift),
+        moments, text = (
+            self.encoders.moments(batch.target),
             self.backbone.encode_tokens(batch.prompts),
-            batch.target["frame"],
-            adapter(condition).as_kwargs(),
         )
+        noised = Noised.drawn(self.backbone, moments, draws, text, self.noise_shift)
+        return denoising_loss(self.backbone, noised, adapter(condition).as_kwargs())

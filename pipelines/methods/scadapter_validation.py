@@ -1,16 +1,20 @@
 """Both losses on held-out images under fixed noise, and a grid of sample transfers."""
 
+from typing import Any
+
 from lightning.pytorch.utilities import move_data_to_device
 from PIL import Image
 
 from scadapter.configs.schema import ORIGINAL
 from scadapter.data.batches import Batches
 from scadapter.data.grouping import in_batches
-from scadapter.data.pixels import to_image, to_tensor
 from scadapter.data.renderings import Rendering
 from scadapter.data.seeds import derive_rng
 from scadapter.models.adapter import Condition, PromptAdapter
-from scadapter.models.sampling import Draw, sample, seeded
+from scadapter.models.controls import Controls
+from scadapter.models.pictures import Picture
+from scadapter.models.steering import ImageEncoder
+from scadapter.models.transfer import Transfer
 from scadapter.pipelines.methods.scadapter_objective import Frozen
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.training.grid import shared_grid
@@ -47,32 +51,29 @@ class Validation:
         recipe, renderings = self.context.recipe, self.batches.renderings
         styles = list(recipe.styles)[: recipe.adapter.sample_images]
         references = [renderings.get(renderings.contents[-1], style) for style in styles]
+        contents = self.plain[:-1][: recipe.adapter.sample_images]
         return shared_grid(
             self.context,
-            self.plain[:-1][: recipe.adapter.sample_images],
-            lambda row: [self._picture(row), *self._transfers(adapter, row, references)],
+            Transfer(
+                self.frozen.backbone, adapter, ImageEncoder(), recipe.sampling, Controls(), [1]
+            ),
+            list(map(self._picture, contents)),
             dict(zip(styles, map(self._picture, references), strict=True)),
+            lambda number: self._steering(adapter, contents[number], references),
         )
 
-    def _picture(self, row: Rendering) -> Image.Image:
+    def _picture(self, row: Rendering) -> Picture:
         # The cache has its source's shard names and rows.
-        return self.context.shards("triplets").read(row.place).image()
+        image = self.context.shards("triplets").read(row.place).image()
+        return Picture(image, self.context.recipe.resolution)
 
-    def _transfers(
+    def _steering(
         self, adapter: PromptAdapter, content: Rendering, references: list[Rendering]
-    ) -> list[Image.Image]:
-        frozen, recipe = self.frozen, self.context.recipe
+    ) -> dict[str, Any]:
+        frozen, guided = self.frozen, self.context.recipe.sampling.guidance > 1
         read = [self.batches.styled.read(row.place, 0)[0] for row in (content, *references)]
         own, *others = move_data_to_device(read, self.context.team.device)
         styles = frozen.extractors.style(frozen.encoders.features_of_each(others))
         features = frozen.encoders.features_of_each([own])
         condition = Condition.of(frozen.extractors, features, styles[:, None])
-        prompt = adapter(condition.for_guidance() if recipe.sampling.guidance > 1 else condition)
-        pixels, count = to_tensor(self._picture(content)), len(references)
-        draw = Draw(
-            pixels.expand(count, -1, -1, -1),
-            frozen.backbone.encode_text([""] * count),
-            seeded([recipe.seed] * count),
-            attention=prompt.as_kwargs(),
-        )
-        return list(map(to_image, sample(frozen.backbone, recipe.sampling, draw)))
+        return adapter(condition.for_guidance() if guided else condition).as_kwargs()

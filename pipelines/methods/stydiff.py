@@ -5,19 +5,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from scadapter.configs.errors import UserError
-from scadapter.configs.methods import STYDIFF_TERMS
+from scadapter.configs.schema import STYDIFF_TERMS
 from scadapter.data.pairs import PairBatch
 from scadapter.models import stydiff_losses as terms
-from scadapter.models.backbone import Backbone
-from scadapter.models.losses import denoising_loss, predict_clean
+from scadapter.models.backbone import Backbone, encode_moments
+from scadapter.models.losses import Noised, denoising_loss, predict_clean
 from scadapter.models.methods.stydiff import Conditioner, Encoder, maps_of
 from scadapter.models.residuals import as_kwargs
 from scadapter.models.steering import Description
 from scadapter.models.vdvae import load_vdvae
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.inputs import locate_model
-from scadapter.pipelines.training.pair_module import PairModule, noising
+from scadapter.pipelines.training.pair_module import PairModule
 
 _CALIBRATION = 4  # Pairs.
 
@@ -31,8 +30,6 @@ class Objective:
         self.shift = recipe.adapter.noise_shift
         self.encoder = Encoder(recipe.models.location("encoder"), self.settings).to(device)
         self.vdvae = load_vdvae(locate_model("vdvae", recipe.models.location("vdvae"))).to(device)
-        if self.settings.layers > (count := len(self.vdvae.decoder.plan)):
-            raise UserError(f"models.vdvae has {count} layers. Lower stydiff.layers.")
         self._text = backbone.encode_text([""])
         backbone.prepare_decoding_gradients(recipe.trainer.gradient_checkpointing)
 
@@ -61,8 +58,8 @@ class Objective:
         """X_output: the clean picture that the UNet predicts from the noised content."""
         least = self.settings.min_noise
         draws = batch.draws | {"time": least + (1 - least) * batch.draws["time"]}
-        inputs = noising(self.backbone, batch.content, draws, self._text)
-        return self.backbone.decode(predict_clean(self.backbone, *inputs, as_kwargs(residuals)))
+        noised = self._noised(batch.content, draws, 1.0)
+        return self.backbone.decode(predict_clean(self.backbone, noised, as_kwargs(residuals)))
 
     def on_latents(self, output: Tensor, batch: PairBatch) -> dict[str, Tensor]:
         ours = self.vdvae(output, self.settings.layers)
@@ -76,8 +73,12 @@ class Objective:
 
     def diffusion(self, residuals: list[Tensor], batch: PairBatch) -> Tensor:
         """Eq. 8. Were its target always the pair's content, it would pay to ignore the style."""
-        inputs = noising(self.backbone, batch.target, batch.rebuilding, self._text, self.shift)
-        return denoising_loss(self.backbone, *inputs, as_kwargs(residuals))
+        noised = self._noised(batch.target, batch.rebuilding, self.shift)
+        return denoising_loss(self.backbone, noised, as_kwargs(residuals))
+
+    def _noised(self, pixels: Tensor, draws: dict[str, Tensor], shift: float) -> Noised:
+        moments = encode_moments(self.backbone.pipe.vae, pixels)
+        return Noised.drawn(self.backbone, moments, draws, self._text.repeated(len(pixels)), shift)
 
     def _describe(self, pixels: Tensor, content: bool, style: bool) -> Description:
         dtype = self.backbone.dtype

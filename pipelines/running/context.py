@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.buckets import Buckets
 from scadapter.data.shards import Shards
 from scadapter.pipelines.running import stopping

@@ -8,7 +8,7 @@ from pathlib import Path
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import dump_recipe, load_recipe
 from scadapter.configs.locations import local_path
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.files import read_json, remove, write_bytes, write_json
 from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.graph import ADAPTER, EVALUATE, EXPORT, Stage, stages_of

@@ -7,7 +7,8 @@ from scadapter.configs.documents import did_you_mean
 from scadapter.configs.errors import UserError
 from scadapter.configs.keys import matches
 from scadapter.configs.methods import METHODS, Data
-from scadapter.configs.schema import Evaluate, Preset, Recipe, Sampling
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.schema import Evaluate, Preset, Sampling
 
 _FILTER = ("triplets.keep", "styles.*.min_structure")
 _RENDERING = ("styles.*.denoise", "styles.*.lora_scale")
@@ -16,6 +17,7 @@ _PRESET_KEYS = Preset.model_fields.keys() - Sampling.model_fields.keys()
 _OPERATIONAL = (
     *("curate.download", "curate.max_failure_rate", "triplets.keep.min_rate", "adapter.features"),
     *("adapter.*_every", "adapter.keep_checkpoints", "adapter.sample_images"),
+    "pairs.validation",
 )
 # Version 1 of a stage's record has no place for these, and their defaults are what it means. They
 # are recorded only when they are set, so that every stored run still fits its recipe.
@@ -54,7 +56,8 @@ _SAMPLING = (*_DIFFUSION, "canny", "tile")
 _STYLIZING = (*_SAMPLING, "encoder")
 _SCORING = ("evaluate.metrics", "evaluate.clusters")
 _PICKING = ("seed", "max_aspect", "models.clip", "curate.picks", "curate.held_out")
-_SPLITTING = ("pairs.held_out", "pairs.train", "pairs.validation", "pairs.test_*")
+_TESTING = ("pairs.test_*",)  # They only divide the held-out images, which training never sees.
+_SPLITTING = ("curate.source", "curate.limit", "pairs.held_out", "pairs.train", *_TESTING)
 _CURATE = Stage(
     "curate", "split", ("resolution", "curate", *_PICKING), ("clip",), revisable=_PICKING
 )
@@ -78,9 +81,10 @@ ADAPTER = Stage(
     "together",
     ("method", "models", "adapter", *METHODS),
     (*_STYLIZING, "vdvae"),
+    unaffected_by=_TESTING,
     revisable=("adapter.steps",),
 )
-EXPORT = Stage("export", "single", ("sampling", "presets"), _STYLIZING)
+EXPORT = Stage("export", "single", ("sampling", "presets"), _STYLIZING, _TESTING)
 EVALUATE = Stage("evaluate", "split", ("evaluate",), _STYLIZING, revisable=_SCORING)
 
 

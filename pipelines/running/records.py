@@ -16,10 +16,11 @@ from typing import Any, Literal
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.keys import matches
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.files import check_version, read_json, write_json
 from scadapter.pipelines.running.graph import Stage, stages_of
-from scadapter.pipelines.running.inputs import needed_models, signatures
+from scadapter.pipelines.running.inputs import needed_models
+from scadapter.pipelines.running.signatures import signatures
 
 VERSION = 1
 SETTINGS, MANIFEST, ERROR = "settings.json", "manifest.json", "error.txt"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scadapter.configs.errors import UserError, explain
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.files import remove_partials, write_bytes
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context

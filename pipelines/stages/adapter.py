@@ -60,7 +60,8 @@ def finish(context: Context) -> dict[str, Any]:
     with atomic(context.folder / WEIGHTS) as partial:
         save_file(weights, partial)
     rows = read_metrics(context.folder / "metrics.csv")
-    latest = {name: value for row in rows for name, value in row.items() if name.startswith("val_")}
+    # The last step has none if a signal cut its validation short.
+    latest = {k: v for row in rows[-1:] for k, v in row.items() if k.startswith("val_")}
     parameters = sum(weight.numel() for weight in weights.values())
     return {"steps": settings.steps, "parameters": parameters} | latest
 

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from scadapter.configs.export import WEIGHTS, read_config
-from scadapter.data.files import atomic, write_bytes, write_json
+from scadapter.data.files import atomic, remove, write_bytes, write_json
 from scadapter.data.seeds import derive_seed
 from scadapter.models import export
 from scadapter.models.metrics.catalogue import SIZE
@@ -30,6 +30,7 @@ from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.records import MANIFEST
 
 log = logging.getLogger(__name__)
+_NOTES = "scored"
 
 
 def work(context: Context) -> None:
@@ -59,6 +60,7 @@ def finish(context: Context) -> dict[str, Any]:
     draw_sheets(context, protocols, pipe)
     write_report(context, scores)
     _complete_card(context, scores)
+    remove(context.folder / _NOTES)
     if missing := [name for name, one in scores.items() if one["value"] is None]:
         log.warning(
             "Not computed: %s. The report says why. To score the same pictures again, delete %s.",
@@ -75,7 +77,9 @@ def _score_folders(
     recipe, device = context.recipe, context.team.device
     scores = {"timing/seconds": time_styler(make_styler(context, pipe), protocols[0], device)}
     size = min(SIZE, recipe.resolution)
-    scorer = Scorer(recipe.evaluate.metrics, size, device, context.run / "export")
+    scorer = Scorer(
+        recipe.evaluate.metrics, size, device, context.run / "export", context.folder / _NOTES
+    )
     for protocol in protocols:
         taken = scorer.score(protocol.grid, protocol.name)
         scores |= {f"{protocol.name}/{metric}": one for metric, one in taken.items()}

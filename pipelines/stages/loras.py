@@ -32,7 +32,7 @@ from scadapter.data.sheets import contact_sheet
 from scadapter.data.views import Views
 from scadapter.models import hub
 from scadapter.models.backbone import Backbone, encode_moments
-from scadapter.models.losses import denoising_loss, sample_latents, to_timesteps
+from scadapter.models.losses import Noised, denoising_loss
 from scadapter.pipelines.embedding import Embedder
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
@@ -124,14 +124,9 @@ class LoraModule(lightning.LightningModule):
 
     def training_step(self, batch: dict[str, Any]) -> Tensor:
         stopping.check()
-        loss = denoising_loss(
-            self.backbone,
-            sample_latents(batch["moments"], batch["posterior_noise"]),
-            batch["noise"],
-            to_timesteps(batch["time"], self.backbone, self.settings.noise_shift),
-            self.backbone.encode_text(batch["prompt"]),
-            batch["frame"],
-        ).mean()
+        text, shift = self.backbone.encode_text(batch["prompt"]), self.settings.noise_shift
+        noised = Noised.drawn(self.backbone, batch["moments"], batch, text, shift)
+        loss = denoising_loss(self.backbone, noised).mean()
         self.losses.append(loss.item())
         return self.scale.apply(loss)
 

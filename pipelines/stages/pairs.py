@@ -29,6 +29,6 @@ def finish(context: Context) -> dict[str, Any]:
             for row in splits[role]["test"]:
                 record = shards[role].read(Place(HELD_OUT, row))
                 (folder / f"{record.meta['key']}.jpg").write_bytes(record.payload)
-        sizes = {split: len(rows) for split, rows in splits[role].items()}
-        counts[f"{role}s"] = sizes | {"train": sum(splits[role]["train"].values())}
+        sizes = {split: len(splits[role][split]) for split in ("validation", "test")}
+        counts[f"{role}s"] = splits[role] | sizes
     return counts

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import ORIGINAL, Recipe
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.schema import ORIGINAL
 from scadapter.data.files import read_json, write_bytes, write_json
 from scadapter.data.images import to_jpeg
 from scadapter.data.renderings import Renderings

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 
 
 class Layout(NamedTuple):

@@ -7,32 +7,20 @@ from PIL import Image
 from torch import Tensor
 
 from scadapter.data.batches import LatentShape
-from scadapter.data.cache import Tensors
 from scadapter.data.grouping import in_batches
 from scadapter.data.pairs import ROLES, PairBatch, Pairs
 from scadapter.data.pixels import to_image
 from scadapter.data.shards import Place
-from scadapter.models.backbone import Backbone, Text, encode_moments
+from scadapter.models.backbone import Backbone
 from scadapter.models.controls import Controls
-from scadapter.models.losses import sample_latents, to_timesteps
 from scadapter.models.pictures import Picture
-from scadapter.models.sampling import seeded
 from scadapter.models.steering import ImageEncoder, StyleAdapter
-from scadapter.models.transfer import Row, Transfer
+from scadapter.models.transfer import Transfer
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.trainers import Loader
 from scadapter.pipelines.training.grid import shared_grid
 from scadapter.pipelines.training.module import MethodModule
-
-
-def noising(
-    backbone: Backbone, pixels: Tensor, draws: Tensors, prompt: Text, shift: float = 1.0
-) -> tuple[Tensor, Tensor, Tensor, Text, Tensor]:
-    """What `denoising_loss` and `predict_clean` take after the backbone."""
-    latents = sample_latents(encode_moments(backbone.pipe.vae, pixels), draws["posterior_noise"])
-    timesteps = to_timesteps(draws["time"], backbone, shift)
-    return latents, draws["noise"], timesteps, prompt.repeated(len(pixels)), draws["frame"]
 
 
 class PairModule(MethodModule):
@@ -86,16 +74,8 @@ class PairModule(MethodModule):
             ]
             for role in ROLES
         )
-
-        def draw_row(content: Picture) -> list[Image.Image]:
-            generators, size = seeded([recipe.seed] * len(styles)), content.size
-            rows = [
-                Row(content, [s], g, size, size) for s, g in zip(styles, generators, strict=True)
-            ]
-            return [content.full(), *map(to_image, transfer.sample(rows))]
-
-        references = {f"style {number}": one.full() for number, one in enumerate(styles, 1)}
-        return shared_grid(self.context, contents, draw_row, references)
+        references = {f"style {number}": one for number, one in enumerate(styles, 1)}
+        return shared_grid(self.context, transfer, contents, references)
 
     def _picture(self, role: str, place: Place) -> Picture:
         pixels = self.pairs.readers[role].read(place, 0)[0]["pixels"]

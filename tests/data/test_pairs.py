@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 
 from scadapter.configs.loading import load_recipe
 from scadapter.data.batches import LatentShape
+from scadapter.data.buckets import Buckets
+from scadapter.data.files import read_json
 from scadapter.data.pairs import ROLES, Pairs
+from scadapter.data.shards import HELD_OUT, TRAIN, Place
 from scadapter.pipelines.running.records import read_counts
 from tests.support import runs
 from tests.support.pictures import fill_folder, picture
@@ -78,12 +81,33 @@ def test_both_sources_may_be_shards(stydiff, tmp_path):
     assert_disjoint(pairs_of(tmp_path))
 
 
-def test_other_split_sizes_keep_the_shards(stydiff, tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "kept"),
+    [
+        ("pairs.validation=2", ["pairs/index", "adapter", "evaluate"]),
+        ("pairs.test_styles=3", ["pairs/index", "adapter"]),
+        ("curate.limit=20", ["pairs/index"]),
+    ],
+)
+def test_a_change_keeps_the_work_that_does_not_depend_on_it(stydiff, tmp_path, setting, kept):
     folder = shutil.copytree(stydiff, tmp_path / "run")
-    before = runs.modified_times(folder / "pairs/index")
-    run(folder, "--until=pairs", "--discard-stale", "pairs.test_styles=3")
-    assert runs.modified_times(folder / "pairs/index") == before
-    assert len(list((folder / "pairs/test/style").iterdir())) == 3
+    before = [runs.modified_times(folder / name) for name in kept]
+    run(folder, "--discard-stale", setting)
+    assert [runs.modified_times(folder / name) for name in kept] == before
+    assert read_json(folder / "evaluate/metrics.json")["test/ssim"]["n"] == (
+        6 if "test" in setting else 4
+    )
+    assert_disjoint(pairs_of(folder))
+
+
+def test_a_shard_that_is_made_again_may_have_lost_an_image(stydiff, tmp_path):
+    folder = shutil.copytree(stydiff, tmp_path / "run")
+    shards = runs.context_of(folder, "curate").shards()
+    rows = range(1, len(shards.read_index("train-000000").samples))
+    names = list(shards.catalogue(TRAIN))
+    shards.write(names[0], [shards.read(Place(names[0], row)) for row in rows], {})
+    shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, Buckets(32, 1))
+    assert_disjoint(pairs_of(folder))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +117,7 @@ def test_other_split_sizes_keep_the_shards(stydiff, tmp_path):
         ("pairs.source=nowhere", "pairs.source"),
         ("pairs.test_styles=6", "pairs.held_out must be above pairs.test_styles"),
         ("loras.rank=2", "loras.rank does not apply to method=stydiff"),
+        ("stydiff.layers=99", "Lower stydiff.layers"),
         ("models.vdvae=null", "needs models.vdvae"),
     ],
 )

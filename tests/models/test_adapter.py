@@ -17,7 +17,7 @@ from scadapter.models.attention import install_injection
 from scadapter.models.backbone import load_backbone
 from scadapter.models.extractors import Clip
 from scadapter.models.hints import make_hints
-from scadapter.models.losses import denoising_loss
+from scadapter.models.losses import Noised, denoising_loss, predict_clean
 from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.pipelines.standins.builders import save_open_clip
 from tests.support.pictures import picture
@@ -114,15 +114,19 @@ def test_guidance_drops_images_as_training_does():
 
 @pytest.mark.parametrize("kind", ["epsilon", "v_prediction"])
 def test_the_loss_honours_the_prediction_type(backbone, kind):
-    backbone.noise_schedule.register_to_config(prediction_type=kind)
+    backbone.noise_schedule.register_to_config(prediction_type=kind, clip_sample=False)
     latents, noise = torch.randn(2, 1, 4, 8, 8)
     step, text = torch.tensor([600]), backbone.encode_text(["a"])
     alpha = (1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2)[:601].prod()
     signal, spread = alpha.sqrt(), (1 - alpha).sqrt()
     predicted = backbone.predict(signal * latents + spread * noise, step, text, FRAMES)
     target = noise if kind == "epsilon" else signal * noise - spread * latents
-    loss = denoising_loss(backbone, latents, noise, step, text, FRAMES)
+    loss = denoising_loss(backbone, Noised(latents, noise, step, text, FRAMES))
     assert_close(loss[0], (predicted - target).square().mean())
+    noisy = signal * latents + spread * noise
+    clean = backbone.noise_schedule.step(predicted, 600, noisy).pred_original_sample
+    ours = predict_clean(backbone, Noised(latents, noise, step, text, FRAMES))
+    assert_close(ours, clean, atol=1e-4, rtol=1e-4)
 
 
 def test_a_text_encoder_with_the_hubs_key_names_loads_whole(backbone, tmp_path):

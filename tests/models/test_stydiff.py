@@ -15,8 +15,10 @@ from scadapter.data.files import write_json
 from scadapter.data.images import find_images
 from scadapter.data.pixels import to_tensor
 from scadapter.models import stydiff_losses as losses
-from scadapter.models.adain import FUSIONS, adain, channel_statistics, gram
+from scadapter.models.adain import adain, channel_statistics
 from scadapter.models.feature_maps import FeatureMaps
+from scadapter.models.gram import gram
+from scadapter.models.methods.stydiff import FUSIONS
 from scadapter.models.vdvae import Architecture, Vdvae, load_vdvae
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.standins import DEMO, STYDIFF
@@ -79,6 +81,12 @@ def test_eq_5_gives_the_styles_statistics_and_keeps_the_contents_layout(seed, om
     )
     expected = content.lerp(spread * (content - own_mean) / own_spread + mean, omega)
     assert_close(adain(content, channel_statistics(style), omega), expected, atol=1e-3, rtol=0)
+
+
+def test_a_strength_above_1_never_turns_a_channel_over():
+    content = random_maps(0)
+    fused = adain(content, channel_statistics(0.1 * content), 2.0)
+    assert (fused.diff() * content.diff() >= 0).all()
 
 
 @given(st.integers(0, 999))

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from scadapter.configs.loading import load_recipe
-from scadapter.configs.schema import Recipe
+from scadapter.configs.recipe import Recipe
 from scadapter.data.files import read_json
 from scadapter.pipelines.running.graph import EVALUATE
 from tests.support.pictures import fill_folder, picture

@@ -1,5 +1,7 @@
 import functools
+import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -7,9 +9,12 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from scadapter.configs.loading import load_recipe
-from scadapter.configs.methods import STYDIFF_TERMS
+from scadapter.configs.schema import STYDIFF_TERMS
 from scadapter.data.files import read_json
 from scadapter.pipelines.evaluation.ablation import plan_ablation
+from scadapter.pipelines.evaluation.scoring import Scorer
+from scadapter.pipelines.running import signatures, stopping
+from scadapter.pipelines.running.records import read_counts
 from scadapter.pipelines.stages.adapter import build_module
 from tests.support import runs, wandb_files
 from tests.support.runs import cli, context_of, weight_gap
@@ -106,6 +111,24 @@ def test_it_resumes_exactly(stydiff, paired, monkeypatch):
     assert_same_training(paired, stydiff)
 
 
+def test_a_validation_that_is_cut_short_is_not_replaced_by_an_older_one(
+    stydiff, paired, monkeypatch
+):
+    stopped_at(paired, 12, monkeypatch, recipe=RECIPE, code=0)
+    assert weight_gap(paired, stydiff) == 0
+    assert "val_style" in read_counts(stydiff, "adapter").keys() - read_counts(paired, "adapter")
+
+
+def test_the_doctor_knows_its_cost_and_finds_a_vdvae_that_is_none(tmp_path):
+    code, output = cli("doctor", RECIPE, "--out", tmp_path / "run")
+    assert (code, "PFLOP" in output) == (0, True), output
+    (tmp_path / "model.th").write_text("<html>Please log in</html>")
+    code, output = cli(
+        "doctor", RECIPE, "--out", tmp_path / "run", f"models.vdvae={tmp_path}/model.th"
+    )
+    assert (code, "model.th is damaged" in output) == (1, True), output
+
+
 def test_it_goes_on_under_two_deepspeed_ranks(stydiff, paired, monkeypatch):
     stopped_at(paired, 3, monkeypatch, recipe=RECIPE)
     run(paired, *ONLY, *TWO_ZERO_RANKS, "trainer.batch_size=1")
@@ -127,7 +150,7 @@ def test_half_precision_follows_fp32(stydiff, paired, precision):
 def test_the_compiled_unet_is_one_graph_with_eagers_gradients(stydiff):
     gradients = []
     for compiles in (False, True):
-        module, batch = trained(stydiff)
+        module, batch = trained(stydiff, "trainer.gradient_checkpointing=true")
         if compiles:
             module.backbone.compile_training(backend="aot_eager")
         module.training_step(batch)["loss"].backward()
@@ -158,14 +181,38 @@ def test_the_papers_ablations_share_their_images(tmp_path):
         assert weights[f"no-{term}"] == tuple(n not in (number, 4) for n in range(5))
 
 
-def test_variants_train_other_weights_and_end_in_one_table(paired):
+def test_variants_train_other_weights_and_end_in_one_table(paired, monkeypatch):
+    reads, read = [], signatures._read_source
+    monkeypatch.setattr(signatures, "_read_source", lambda given: reads.append(1) or read(given))
     variants = ["full", "gram", "no-diffusion", "texture", "adain"]
     settings = ["adapter.steps=2", "--seeds=1", f"--variants={','.join(variants)}"]
     code, output = cli("ablate", RECIPE, "--out", paired, *settings)
     assert code == 0, output
     assert all(f"| {variant} | 1 |" in output for variant in variants)
     assert "timing/seconds" in output
+    assert len(reads) == 1
     for variant in variants[1:4]:
         assert weight_gap(paired, paired / "ablation" / variant / "seed-0") > 1e-6
     (attempt,) = wandb_files.attempts(paired)["ablation"]
     assert any(key.startswith("ablation") for row in wandb_files.history(attempt) for key in row)
+
+
+def test_scoring_goes_on_from_the_content_at_which_it_was_stopped(stydiff, tmp_path, monkeypatch):
+    folder, looked, look = shutil.copytree(stydiff, tmp_path / "run"), [], Scorer._look_at_row
+    (folder / "evaluate/manifest.json").unlink()
+
+    def signalling(scorer, content, *others):
+        looked.append(content)
+        if len(looked) == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return look(scorer, content, *others)
+
+    monkeypatch.setattr(Scorer, "_look_at_row", signalling)
+    assert cli("run", RECIPE, "--out", folder, runs.QUIET)[0] == stopping.EXIT_CODE
+    run(folder)
+    assert len(looked) == len(set(looked)) == 2
+    ours, straight = (
+        read_json(f / "evaluate/metrics.json")["test/ssim"] for f in (folder, stydiff)
+    )
+    assert ours == straight
+    assert not (folder / "evaluate/scored").exists()

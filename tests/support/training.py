@@ -29,7 +29,7 @@ def assert_same_training(folder, straight):
         assert ours == pytest.approx(theirs, rel=1e-3), name
 
 
-def stopped_at(folder, step, monkeypatch, *overrides, recipe="smoke"):
+def stopped_at(folder, step, monkeypatch, *overrides, recipe="smoke", code=stopping.EXIT_CODE):
     after = Supervisor._after_step
 
     def signalling(supervisor):
@@ -39,5 +39,5 @@ def stopped_at(folder, step, monkeypatch, *overrides, recipe="smoke"):
 
     with monkeypatch.context() as patch:
         patch.setattr(Supervisor, "_after_step", signalling)
-        code, output = cli("run", recipe, "--out", folder, QUIET, *ONLY, *overrides)
-    assert (code, max(list_checkpoints(folder / "adapter"))) == (stopping.EXIT_CODE, step), output
+        ended, output = cli("run", recipe, "--out", folder, QUIET, *ONLY, *overrides)
+    assert (ended, max(list_checkpoints(folder / "adapter"))) == (code, step), output
