@@ -1,10 +1,11 @@
-"""`make test-trained`: what the demo's adapter does to photos that it has not seen."""
+"""`make test-trained`: what the demos' adapters do to images that they have not seen."""
 
 import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 
 from scadapter import SCAdapterPipeline
@@ -12,7 +13,10 @@ from scadapter.data.files import read_json
 from scadapter.data.filters import FILTERS
 from scadapter.data.images import find_images
 from scadapter.data.pixels import to_image, to_tensor
+from scadapter.models.metrics.plain import structure_similarity
+from scadapter.pipelines.evaluation.inputs import plan_grid
 from scadapter.pipelines.evaluation.scoring import square
+from scadapter.pipelines.stages import pairs
 from scadapter.pipelines.standins import DEMO
 from tests.support.pictures import distance
 from tests.support.runs import cli
@@ -107,3 +111,45 @@ def test_real_weights_tell_a_transfer_from_a_copy_and_from_a_double_exposure(tmp
     print(scores)
     assert scores["true"]["gm"] < 0.9 * scores["copy"]["gm"]
     assert scores["ghost"]["leak"] > 10 + scores["true"]["leak"]
+
+
+def test_stydiff_moves_30_percent_of_the_way_and_keeps_the_scene_with_no_ghost():
+    run = RUN.with_name("stydiff-demo")
+    assert read_json(run / "evaluate/metrics.json")["test/gm_drop"]["value"] > 0.3
+    grid = plan_grid(pairs.testing_folders(run), run / "evaluate/test")
+    contents, styles, *rows = (
+        torch.stack([to_tensor(square(path, 96)) for path in paths])
+        for paths in (grid.contents, grid.styles, *grid.results)
+    )
+    for number, results in enumerate(rows):
+        scenes = [structure_similarity(results, one.expand_as(results)) for one in contents]
+        assert (torch.stack(scenes).argmax(0) == number).all()
+
+    def ghost(rows):
+        """How much more the results' edges follow their own style's than the next one's."""
+        own, other = (
+            torch.cat([structure_similarity(results, given) for results in rows]).mean()
+            for given in (styles, styles.roll(1, 0))
+        )
+        return own - other
+
+    doubled = [0.75 * results + 0.25 * styles for results in rows]
+    print(f"ghost: {ghost(rows):.3f}; with a quarter of the style laid over: {ghost(doubled):.3f}")
+    assert ghost(rows) < 0.02 < ghost(doubled)
+
+
+def test_stydiffs_strength_moves_steadily_to_the_styles_colours():
+    run = RUN.with_name("stydiff-demo")
+    pipe = SCAdapterPipeline.from_pretrained(run / "export")
+    styles = [square(path, 96) for path in find_images(run / "pairs/test/style")]
+
+    def gap(strength):
+        results = pipe(
+            PHOTOS[: len(styles)], [[one] for one in styles], style_strength=strength
+        ).images
+        colours = [[np.asarray(one).mean((0, 1)) for one in images] for images in (results, styles)]
+        return np.abs(np.subtract(*colours)).mean()
+
+    gaps = list(map(gap, (0, 0.25, 0.5, 0.75, 1)))
+    assert gaps == sorted(gaps, reverse=True)
+    assert gaps[-1] < gaps[0] / 2
