@@ -118,6 +118,7 @@ class Pairs(Section):
     held_out: Several = 400
     train: Annotated[Count, Field(le=10**9)] = 100_000
     validation: Count = 20_000  # At most: they are of the held-out images that are not tested.
+    recolour: bool = False  # Vary the colours of the training styles, if there are few.
     test_contents: Count = 400  # Each is shown in each style.
     test_styles: Count = 200
 

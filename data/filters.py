@@ -63,6 +63,16 @@ def vivid(pixels: Tensor) -> Tensor:
     return grade((1.3 * sharp - 0.15).clamp(0, 1), saturation=1.8)
 
 
+def recolour(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    """Another style with the same strokes. Half have other hues, and half other tones."""
+    if rng.integers(2):
+        pixels = pixels[rng.permutation(3).tolist()]
+    if rng.integers(2):
+        contrast, light = rng.uniform((0.6, -0.2), (1.6, 0.2)).tolist()
+        pixels = (pixels.mean().lerp(pixels, contrast) + light).clamp(0, 1)
+    return pixels
+
+
 def restyle(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     """The same scene in other colours and tones, and softer or sharper."""
     detail = pixels - gaussian_blur(pixels, [7, 7], [1.2, 1.2])

@@ -15,7 +15,7 @@ from scadapter.data.batches import LatentShape
 from scadapter.data.buckets import Buckets
 from scadapter.data.cache import Reader, Tensors
 from scadapter.data.files import check_version, read_json
-from scadapter.data.filters import restyle
+from scadapter.data.filters import recolour, restyle
 from scadapter.data.order import Stream
 from scadapter.data.schedule import ImageLane
 from scadapter.data.seeds import derive_rng, derive_seed
@@ -132,6 +132,8 @@ class Pairs:
             )
             for role, place in zip(ROLES, pair, strict=True)
         )
+        if self.recipe.pairs.recolour and pair.style.shard != HELD_OUT:
+            style = style | {"pixels": recolour(style["pixels"], rng)}
         rebuilds_style = bool(rng.integers(2))
         target = style if rebuilds_style else content
         return (

@@ -13,10 +13,10 @@ def gram(maps: Tensor) -> Tensor:
     return rows @ rows.mT / rows.shape[-1]
 
 
-def gram_root(maps: Tensor, power: float = 0.5) -> Tensor:
+def gram_root(maps: Tensor, power: float = 0.5, ridge: float = _RIDGE) -> Tensor:
     """A power of the Gram matrix. In fp64, since no autocast touches that."""
     values, vectors = torch.linalg.eigh(gram(maps.double()))
-    values = values.clamp(min=0) + _RIDGE * values.mean(-1, keepdim=True) + _FLOOR
+    values = values.clamp(min=0) + ridge * values.mean(-1, keepdim=True) + _FLOOR
     return (vectors * values[:, None] ** power @ vectors.mT).to(maps.dtype)
 
 

@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, silu
+from torch.nn.functional import conv2d, interpolate, silu
 
 from scadapter.configs.documents import validate
 from scadapter.configs.export import ExportConfig
 from scadapter.configs.schema import StyDiff
-from scadapter.models.adain import EPSILON, adain, channel_statistics
+from scadapter.models.adain import adain, channel_statistics
 from scadapter.models.feature_maps import FeatureMaps, Scale
 from scadapter.models.gram import gram_root, match_gram
 from scadapter.models.residuals import ResidualAdapter, skip_channels
 from scadapter.models.steering import Description, ImageEncoder
 
 _BLOCKS = 2  # At each of the UNet's resolutions.
+_CALIBRATED_SIDE = 64  # Larger maps are thinned out to about this.
 
 
 class Fusion(NamedTuple):
@@ -53,6 +54,33 @@ def _convolution(width: int, stride: int) -> nn.Conv2d:
     return nn.Conv2d(width, width, 3, stride, 1, padding_mode="replicate")
 
 
+class _Stem(nn.Module):
+    """From one scale's maps to the latents' grid. It takes in all that a map has for one cell."""
+
+    mean: Tensor
+    whitening: Tensor
+
+    def __init__(self, scale: Scale, cell: int, width: int) -> None:
+        super().__init__()
+        self.patch = max(1, cell // scale.stride)
+        self.project = nn.Conv2d(scale.channels, width, self.patch, self.patch)
+        self.register_buffer("mean", torch.zeros(scale.channels, 1, 1))
+        self.register_buffer("whitening", torch.zeros(scale.channels, scale.channels, 1, 1))
+
+    def calibrate(self, maps: Tensor) -> None:
+        """Whitened once and for all, any encoder's maps are of one size, and quicker to learn."""
+        step = max(1, maps.shape[-1] // _CALIBRATED_SIDE)
+        cells = torch.cat(list(maps[..., ::step, ::step]), 1)[None]
+        self.mean.copy_(cells[0].mean((1, 2), keepdim=True))
+        self.whitening.copy_(gram_root(cells - self.mean, -0.5, ridge=0.5)[0, ..., None, None])
+
+    def forward(self, maps: Tensor, size: Sequence[int]) -> Tensor:
+        fitting = [side * self.patch for side in size]
+        if list(maps.shape[-2:]) != fitting:
+            maps = interpolate(maps, fitting, mode="bilinear")
+        return self.project(conv2d(maps - self.mean, self.whitening))
+
+
 class _Block(nn.Module):
     """It normalises nothing, since the statistics are the style."""
 
@@ -77,27 +105,19 @@ class _Level(nn.Module):
 class Conditioner(ResidualAdapter):
     """The multi-scale module. It sees no timestep, so it runs once for a picture."""
 
-    gains: Tensor
-
     def __init__(self, pipe: Any, scales: Sequence[Scale], settings: StyDiff) -> None:
         super().__init__()
         self.cell, self.fusion = pipe.vae_scale_factor, FUSIONS[settings.fusion]
-        width = settings.width
-        # Each takes in all that a map has for one cell of the latents.
-        patches = [max(1, self.cell // scale.stride) for scale in scales]
-        self.stems = nn.ModuleList(
-            nn.Conv2d(scale.channels, width, patch, patch)
-            for scale, patch in zip(scales, patches, strict=True)
-        )
-        self.register_buffer("gains", torch.ones(len(scales)))
+        self.stems = nn.ModuleList(_Stem(scale, self.cell, settings.width) for scale in scales)
         self.levels = nn.ModuleList(
-            _Level(width, channels, halves=number > 0)
+            _Level(settings.width, channels, halves=number > 0)
             for number, channels in enumerate(skip_channels(pipe.unet))
         )
 
     def calibrate(self, maps: Sequence[Tensor]) -> None:
-        """Bring each scale to a mean square of 1. Encoders' values differ a hundredfold in size."""
-        self.gains.copy_(torch.stack([(one.square().mean() + EPSILON).rsqrt() for one in maps]))
+        stem: Any
+        for stem, one in zip(self.stems, maps, strict=True):
+            stem.calibrate(one)
 
     def fuse(self, content: Description, style: Description, omega: float = 1.0) -> list[Tensor]:
         """Eq. 5 at each scale: the condition A(X_s, X_i)."""
@@ -107,13 +127,9 @@ class Conditioner(ResidualAdapter):
         ]
 
     def forward(self, content: Description, style: Description, omega: float = 1.0) -> list[Tensor]:
-        size, parts = [side // self.cell for side in content["pixels"].shape[-2:]], []
+        size = [side // self.cell for side in content["pixels"].shape[-2:]]
         fused = self.fuse(content, style, omega)
-        for stem, gain, maps in zip(self.stems, self.gains, fused, strict=True):
-            fitting = [side * stem.stride[0] for side in size]  # type: ignore[index]
-            if list(maps.shape[-2:]) != fitting:
-                maps = interpolate(maps, fitting, mode="bilinear")
-            parts.append(gain * stem(maps))
+        parts = [stem(maps, size) for stem, maps in zip(self.stems, fused, strict=True)]
         values, residuals = sum(parts) / len(parts) ** 0.5, []
         level: Any
         for level in self.levels:

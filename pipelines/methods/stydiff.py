@@ -8,6 +8,7 @@ from torch import Tensor
 from scadapter.configs.schema import STYDIFF_TERMS
 from scadapter.data.pairs import PairBatch
 from scadapter.models import stydiff_losses as terms
+from scadapter.models.adain import EPSILON
 from scadapter.models.backbone import Backbone, encode_moments
 from scadapter.models.losses import Noised, denoising_loss, predict_clean
 from scadapter.models.methods.stydiff import Conditioner, Encoder, maps_of
@@ -18,11 +19,13 @@ from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.inputs import locate_model
 from scadapter.pipelines.training.pair_module import PairModule
 
-_CALIBRATION = 4  # Pairs.
+_CALIBRATION = 8  # Pairs.
 
 
 class Objective:
     """It holds the frozen models, so that no engine casts or saves them."""
+
+    gains: Tensor  # They bring each scale of the encoder to a mean square of 1.
 
     def __init__(self, context: Context, backbone: Backbone) -> None:
         recipe, device = context.recipe, backbone.device
@@ -46,7 +49,7 @@ class Objective:
             if "texture" in names:
                 edge = output.shape[-1] // 12  # Or a patterned frame would satisfy the term.
                 ours = maps_of(self._describe(output[..., edge:-edge, edge:-edge], True, False))
-                losses["texture"] = terms.texture_loss(ours, maps_of(style), adapter.gains)
+                losses["texture"] = terms.texture_loss(ours, maps_of(style), self.gains)
         if "diffusion" in names:
             keys = [key for key in style if key.startswith("statistics")]
             own = {key: batch.of_target(content[key], style[key]) for key in keys}
@@ -98,7 +101,9 @@ class Module(PairModule):
         module = cls(context, backbone, adapter, objective.encoder)
         module.objective, first = objective, module.load(0, range(_CALIBRATION))
         pixels = torch.cat([first.content, first.style]).to(backbone.device)
-        adapter.calibrate(objective.encoder.features(pixels))
+        maps = objective.encoder.features(pixels)
+        adapter.calibrate(maps)
+        objective.gains = torch.stack([(one.square().mean() + EPSILON).rsqrt() for one in maps])
         return module
 
     def sample_losses(self, adapter: Any, batch: PairBatch, training: bool) -> dict[str, Tensor]:

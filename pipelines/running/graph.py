@@ -57,7 +57,14 @@ _STYLIZING = (*_SAMPLING, "encoder")
 _SCORING = ("evaluate.metrics", "evaluate.clusters")
 _PICKING = ("seed", "max_aspect", "models.clip", "curate.picks", "curate.held_out")
 _TESTING = ("pairs.test_*",)  # They only divide the held-out images, which training never sees.
-_SPLITTING = ("curate.source", "curate.limit", "pairs.held_out", "pairs.train", *_TESTING)
+_SPLITTING = (
+    "curate.source",
+    "curate.limit",
+    "pairs.held_out",
+    "pairs.train",
+    "pairs.recolour",
+    *_TESTING,
+)
 _CURATE = Stage(
     "curate", "split", ("resolution", "curate", *_PICKING), ("clip",), revisable=_PICKING
 )

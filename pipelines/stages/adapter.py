@@ -62,7 +62,7 @@ def finish(context: Context) -> dict[str, Any]:
     rows = read_metrics(context.folder / "metrics.csv")
     # The last step has none if a signal cut its validation short.
     latest = {k: v for row in rows[-1:] for k, v in row.items() if k.startswith("val_")}
-    parameters = sum(weight.numel() for weight in weights.values())
+    parameters = sum(weight.numel() for weight in checkpoint.part("exp_avg").values())
     return {"steps": settings.steps, "parameters": parameters} | latest
 
 

@@ -56,6 +56,14 @@ def test_an_epoch_has_the_same_pairs_in_any_order_and_no_held_out_image(
     assert pairs.validation == other.validation
 
 
+def test_recolouring_changes_training_styles_alone(stydiff):
+    plain, varied = (pairs_of(stydiff, f"pairs.recolour={on}") for on in (False, True))
+    for some, changes in ((list(map(plain.training, range(5))), True), (plain.validation, False)):
+        before, after = (source.batch(some, range(5)) for source in (plain, varied))
+        assert before.content.equal(after.content)
+        assert before.style.equal(after.style) != changes
+
+
 def test_every_training_image_is_used_and_the_seed_pairs_them(stydiff):
     drawn = [list(map(pairs_of(stydiff, f"seed={n}").training, range(30))) for n in (0, 1)]
     assert set(drawn[0]) != set(drawn[1])
