@@ -158,6 +158,6 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
             return (tmp_path / "sprung").touch, ()
 
     (tmp_path / "trap.pth").write_bytes(pickle.dumps(Trap(), 2))
-    with pytest.raises(UserError, match="more than tensors"):
+    with pytest.raises(UserError, match="more than named tensors"):
         read_tensors(tmp_path / "trap.pth")
     assert not (tmp_path / "sprung").exists()
