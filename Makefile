@@ -1,8 +1,9 @@
-# Each target sets up .venv first. PYTHON names the interpreter for it (3.11 or newer).
+# Each target sets up .venv first. PYTHON names the interpreter for it (3.15 or newer).
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+IS_NEW := import sys; sys.exit(sys.version_info < (3, 15))
 
 .PHONY: install demo stydiff-demo test test-slurm test-trained lint wheel-check full-size faults
 .PHONY: bench bench-data bench-quality bench-waits bench-traffic gpu-check
@@ -10,7 +11,9 @@ INSTALLED := $(VENV)/.installed
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@test -x $(BIN)/python || { $(PYTHON) -c '$(IS_NEW)' && $(PYTHON) -m venv $(VENV); } || \
+		{ echo 'Python 3.15 is needed, with its venv module. Name it: make PYTHON=python3.15'; exit 1; }
+	@$(BIN)/python -c '$(IS_NEW)' || { echo '$(VENV) has an older Python than 3.15. Delete it.'; exit 1; }
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 

@@ -4,14 +4,13 @@ import difflib
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from scadapter.configs.errors import UserError
 
-Model = TypeVar("Model", bound=BaseModel)
 MAX_BYTES = 1_000_000
 
 
@@ -65,7 +64,7 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def validate(schema: type[Model], document: Mapping[str, Any]) -> Model:
+def validate[Model: BaseModel](schema: type[Model], document: Mapping[str, Any]) -> Model:
     try:
         return schema.model_validate(document)
     except ValidationError as error:

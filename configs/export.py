@@ -26,7 +26,7 @@ class ExportConfig(Section):
     sampling: Preset
     presets: dict[Name, Preset] = {}
 
-    def with_models(self, others: Mapping[str, str | Path]) -> "ExportConfig":
+    def with_models(self, others: Mapping[str, str | Path]) -> ExportConfig:
         named = self.models.model_dump() | {role: str(place) for role, place in others.items()}
         return self.model_copy(update={"models": validate(Models, named)})
 
@@ -58,7 +58,7 @@ def read_config(folder: Path) -> ExportConfig:
     try:
         document = json.loads((folder / CONFIG).read_bytes())
         version = document["version"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise UserError(f"{folder / CONFIG} is not the config of a scadapter export.") from None
     if version not in range(1, VERSION + 1):
         raise UserError(

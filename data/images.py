@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, JpegImagePlugin
 
 from scadapter.configs.errors import UserError
 
@@ -19,7 +19,7 @@ SUFFIXES = (
 )
 MAX_PIXELS = 250_000_000
 # Pillow knows many more formats, among them EPS, which it would hand to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP")
+_FORMATS = ("JPEG", "JPEG-WITHOUT-DPI", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -30,6 +30,15 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
+
+class _JpegWithoutDpi(JpegImagePlugin.JpegImageFile):
+    """Pillow refuses a whole JPEG if the resolution in its EXIF is damaged. We do not need that."""
+
+    def _read_dpi_from_exif(self) -> None:
+        pass
+
+
+Image.register_open("JPEG-WITHOUT-DPI", _JpegWithoutDpi, lambda start: start[:2] == b"\xff\xd8")
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns at this, and refuses twice as many.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)

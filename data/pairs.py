@@ -121,7 +121,7 @@ class Pairs:
         return [Pair(contents[n // len(styles)], styles[n % len(styles)]) for n in chosen]
 
     def batch(self, pairs: Sequence[Pair], seeds: Sequence[Any]) -> PairBatch:
-        keys, *others = default_collate(list(map(self._row, pairs, seeds)))
+        keys, *others = default_collate(list(map(self._row, pairs, seeds, strict=True)))
         return PairBatch(list(keys), *others)
 
     def _row(self, pair: Pair, seed: Any) -> tuple[Any, ...]:

@@ -60,7 +60,7 @@ class Grid(NamedTuple):
     results: list[list[Path]]  # By content, and then by style.
 
     @classmethod
-    def planned(cls, content: Path, style: Path, stylized: Path, limit: int) -> "Grid":
+    def planned(cls, content: Path, style: Path, stylized: Path, limit: int) -> Grid:
         contents, styles = (labelled_images(path, stylized) for path in (content, style))
         if len(contents) * len(styles) > limit:
             raise UserError(
@@ -70,7 +70,7 @@ class Grid(NamedTuple):
         refuse_twins(name for row in names for name in row)
         return cls(list(contents), list(styles), [[stylized / n for n in row] for row in names])
 
-    def found(self) -> "Grid":
+    def found(self) -> Grid:
         """With the files that are there, in any format. A missing or extra one is an error."""
         folder = self.results[0][0].parent
         if not folder.is_dir():

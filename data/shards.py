@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
+lazy from webdataset import TarWriter
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Storage
@@ -177,8 +178,6 @@ class Shards:
 
 
 def _write_tar(path: Path, records: Iterable[Record]) -> ShardIndex:
-    from webdataset import TarWriter
-
     samples, checks, suffix = [], [], ""
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
         for meta, suffix, payload in records:

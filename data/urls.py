@@ -4,16 +4,16 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 import urllib3
+lazy from aiohttp import ClientTimeout
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.locations import is_url
 from scadapter.configs.schema import Download
 
-Item = TypeVar("Item")
 MAX_WAIT = 120.0  # Seconds. A server that asks for more is asked again after this long.
 
 
@@ -27,8 +27,6 @@ def open_filesystem(location: str, settings: Download) -> tuple[Any, str]:
             return fsspec.url_to_fs(location)
         except (ImportError, ValueError) as error:
             raise UserError(f"Cannot use {location}: {error}.") from None
-    from aiohttp import ClientTimeout
-
     # aiohttp's default ends any transfer after 5 minutes, and ignores proxies and ~/.netrc.
     timeout = ClientTimeout(total=None, sock_connect=settings.timeout, sock_read=settings.timeout)
     return fsspec.url_to_fs(location, client_kwargs={"timeout": timeout, "trust_env": True})
@@ -42,7 +40,7 @@ def pause(attempt: int, retry_after: str | None = None) -> None:
     time.sleep(min(MAX_WAIT, max(asked, 0.25 * 2**attempt)))
 
 
-def retrying(
+def retrying[Item](
     location: str, read: Callable[[], Iterable[Item]], settings: Download
 ) -> Iterator[Item]:
     """The items of `read()`, each once. After a fault it reads again, past those already given."""

@@ -30,7 +30,7 @@ class Condition(NamedTuple):
         content: Features,
         references: Tensor,
         omega: Tensor | float = 1.0,
-    ) -> "Condition":
+    ) -> Condition:
         """For single `references` (B, 1, embedding). `content` may be one image, for all rows."""
         count = len(references)
         return cls(
@@ -42,7 +42,7 @@ class Condition(NamedTuple):
         )
 
     @classmethod
-    def wished(cls, wish: Wish) -> "Condition":
+    def wished(cls, wish: Wish) -> Condition:
         references = torch.stack([torch.cat([one["style"] for one in row]) for row in wish.styles])
         absent = torch.zeros_like(references[:1, 0])
         content, own = (
@@ -52,7 +52,7 @@ class Condition(NamedTuple):
         weights = references.new_tensor(wish.weights).expand(len(references), -1)
         return cls(content, own, references, weights, references.new_full((len(own),), wish.omega))
 
-    def dropping(self, content: Tensor, style: Tensor) -> "Condition":
+    def dropping(self, content: Tensor, style: Tensor) -> Condition:
         """Drop the images that the boolean (B,) arguments mark."""
         return self._replace(
             content=self.content * ~content[:, None],
@@ -60,7 +60,7 @@ class Condition(NamedTuple):
             references=self.references * ~style[:, None, None],
         )
 
-    def for_guidance(self) -> "Condition":
+    def for_guidance(self) -> Condition:
         """Twice the batch, with the unconditional half first, as diffusers orders it."""
         everything = torch.ones_like(self.omega, dtype=torch.bool)
         halves = zip(self.dropping(everything, everything), self, strict=True)

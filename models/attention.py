@@ -18,7 +18,7 @@ class KeyValue(NamedTuple):
     key: Tensor  # (B, tokens, width)
     value: Tensor
 
-    def for_batch(self, size: int) -> "KeyValue":
+    def for_batch(self, size: int) -> KeyValue:
         """One prompt may serve several images, which diffusers puts side by side."""
         if len(self.key) == size:
             return self

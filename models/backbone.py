@@ -47,15 +47,15 @@ class Text(NamedTuple):
     tokens: Tensor  # (B, 77, width)
     pooled: Tensor | None  # SDXL alone.
 
-    def equals(self, other: "Text") -> bool:
+    def equals(self, other: Text) -> bool:
         return all(a is b or torch.equal(a, b) for a, b in zip(self, other, strict=True))  # type: ignore[arg-type]
 
-    def repeated(self, count: int) -> "Text":
+    def repeated(self, count: int) -> Text:
         """Of a single prompt."""
         pooled = None if self.pooled is None else self.pooled.expand(count, -1)
         return Text(self.tokens.expand(count, -1, -1), pooled)
 
-    def towards(self, other: "Text", share: float) -> "Text":
+    def towards(self, other: Text, share: float) -> Text:
         pooled = None
         if self.pooled is not None and other.pooled is not None:
             pooled = self.pooled.lerp(other.pooled, share)
@@ -105,7 +105,7 @@ def _load_network(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
 
 def load_backbone(
     models: Models, device: torch.device = CPU, dtype: torch.dtype = torch.float32
-) -> "Backbone":
+) -> Backbone:
     folder = hub.locate(models.backbone, hub.PIPELINE)
     kind = json.loads((folder / hub.PIPELINE.config).read_bytes()).get("_class_name")
     if kind not in _PIPELINES:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+lazy from safetensors.torch import save
+
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import CONFIG, WEIGHTS, ExportConfig, read_start
 from scadapter.configs.locations import anchor_model, local_path
@@ -43,8 +45,6 @@ def read_card(folder: Path) -> dict[str, bytes]:
 def write_export(
     folder: Path, config: ExportConfig, weights: Mapping[str, Any], card: Mapping[str, bytes]
 ) -> None:
-    from safetensors.torch import save
-
     for name in () if (folder / WEIGHTS).exists() else (CONFIG, *card):
         if (folder / name).exists():
             raise UserError(f"{folder} has a {name} of its own. Save to another folder.")

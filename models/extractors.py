@@ -95,7 +95,7 @@ class Extractors(NamedTuple):
     tuned: Tensor
     source: ContentSource = "grey"
 
-    def to(self, device: torch.device) -> "Extractors":
+    def to(self, device: torch.device) -> Extractors:
         return Extractors(self.pretrained.to(device), self.tuned.to(device), self.source)
 
     def embedding(self, features: Features) -> Tensor:

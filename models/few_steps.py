@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+lazy from peft.tuners.tuners_utils import BaseTunerLayer
+
 from scadapter.configs.errors import UserError
 from scadapter.data.seeds import derive_seed
 from scadapter.models import hub
@@ -50,6 +52,4 @@ def remove_few_step_loras(pipe: Any) -> None:
 
 
 def _lora_layers(unet: Any) -> list[Any]:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
     return [module for module in unet.modules() if isinstance(module, BaseTunerLayer)]

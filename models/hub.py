@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+lazy from huggingface_hub import model_info, snapshot_download
+
 from scadapter.configs.errors import UserError
 from scadapter.configs.locations import STANDIN, local_path
 
@@ -124,8 +126,6 @@ def locate_card(location: str) -> Path:
 
 def check_on_hub(location: str) -> None:
     """Raise unless the repository could be downloaded now."""
-    from huggingface_hub import model_info
-
     name, _, revision = location.partition("@")
     try:
         model_info("/".join(name.split("/")[:2]), revision=revision or None, timeout=10)
@@ -142,8 +142,6 @@ def _snapshots(location: str, choices: list[list[str]], download: bool) -> Itera
 
 
 def _snapshot(location: str, patterns: list[str], offline: bool) -> Path | None:
-    from huggingface_hub import snapshot_download
-
     name, _, revision = location.partition("@")
     try:
         return Path(

@@ -36,7 +36,7 @@ class Noised(NamedTuple):
         draws: dict[str, Tensor],
         text: Text,
         shift: float = 1.0,
-    ) -> "Noised":
+    ) -> Noised:
         """`draws` has posterior_noise, noise, time and frame."""
         latents = sample_latents(moments, draws["posterior_noise"])
         timesteps = to_timesteps(draws["time"], backbone, shift)

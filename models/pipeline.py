@@ -232,7 +232,11 @@ class SCAdapterPipeline(DiffusionPipeline):
         made: dict[int, Any] = {}
         for numbers in in_batches(list(rows), self.batch_size, lambda n: _kind(rows[n])):
             batch = [rows.pop(number) for number in numbers]  # A content's features may be large.
-            made |= zip(numbers, map(transfer.finish, batch, transfer.sample(batch)), strict=True)
+            made |= zip(
+                numbers,
+                map(transfer.finish, batch, transfer.sample(batch), strict=True),
+                strict=True,
+            )
         self.maybe_free_model_hooks()
         if hasattr(self.unet, "_hf_hook"):  # Offloaded.
             for controlnet in self._controlnets.values():

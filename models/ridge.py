@@ -27,7 +27,7 @@ class Moments:
         self.xy += (x.T @ y).cpu()
         self.yy += y.square().sum().item()
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: Moments) -> Moments:
         total = Moments(*self.xy.shape)
         vars(total).update({name: value + vars(other)[name] for name, value in vars(self).items()})
         return total

@@ -33,7 +33,7 @@ def style_loss(output: Latents, style: Latents, aligned: bool = False) -> Tensor
 
 def element_loss(output: Latents, content: Latents, style: Latents) -> Tensor:
     """Eq. 9, with its AdaIN taken on the latents."""
-    return distance(map(adain, content, map(channel_statistics, style)), output)
+    return distance(map(adain, content, map(channel_statistics, style), strict=True), output)
 
 
 def texture_loss(output: Latents, style: Latents, gains: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Single files of pretrained weights, on the hub or at a URL, checked against their SHA-256."""
 
 import functools
-import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
+
+lazy import torch
+lazy from huggingface_hub import constants
+lazy from safetensors.torch import load_file
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.locations import cache_folder, is_url, local_path
@@ -11,6 +14,7 @@ from scadapter.configs.schema import Download
 from scadapter.data import remote
 from scadapter.data.seeds import derive_seed
 from scadapter.models import hub
+lazy from scadapter.models.old_torch_files import load_old_format
 
 _PATIENCE = Download(timeout=15, retries=1)
 
@@ -41,8 +45,6 @@ class WeightFile(NamedTuple):
         return path
 
     def _download(self, download: bool) -> Path:
-        from huggingface_hub import constants
-
         path = cache_folder() / "weights" / f"{derive_seed(self.location):x}" / self.name
         if not path.exists():
             if not download or constants.HF_HUB_OFFLINE:
@@ -66,16 +68,14 @@ def _digest(path: Path, *_: int) -> str:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    """Of a pickle, torch reads tensors and plain containers alone, and runs no code."""
-    import torch
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
+    """Named tensors, from safetensors or either of torch's formats. No code in the file runs."""
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        found = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError):
+        found = torch.load(path, "cpu", weights_only=True) if is_zip else load_old_format(path)
+    except Exception:  # A damaged pickle can raise an error of any kind.
         found = None
     if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
         raise UserError(f"{path} is damaged, or holds more than named tensors. Replace it.")

@@ -10,6 +10,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+lazy import torch
+
 from scadapter.configs.errors import UserError, explain
 from scadapter.configs.locations import STANDIN, is_url, local_path
 from scadapter.configs.recipe import Recipe
@@ -32,6 +34,7 @@ from scadapter.pipelines.running.records import read_counts, refuse_stale, surve
 from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.running.tracking import is_logged_in
 from scadapter.pipelines.training.layout import split_batch
+lazy from scadapter.pipelines import estimates
 
 Level = Literal["ok", "warn", "FAIL"]
 Verdict = tuple[Level, str]
@@ -175,8 +178,6 @@ class _Doctor:
         return "ok", ", ".join(settings.protocols) or "on the test pairs"
 
     def gpus(self) -> Verdict:
-        import torch
-
         if Team().device.type != "cuda":
             if self.cluster:
                 return (
@@ -212,11 +213,9 @@ class _Doctor:
     @cached_property
     def _costs(self) -> dict[str, tuple[float, float]] | None:
         """Of the stages that are not finished."""
-        from scadapter.pipelines import estimates
-
         try:
             unit = estimates.measure_models(self.recipe)
-        except (UserError, OSError):  # The models' own lines have said why.
+        except UserError, OSError:  # The models' own lines have said why.
             return None
         if self.images.keys() < self.recipe.sources.keys():
             return None

@@ -10,7 +10,7 @@ from torch import Tensor
 from scadapter.data.grouping import in_batches
 from scadapter.data.pixels import to_tensor
 from scadapter.models.extractors import Clip
-from scadapter.pipelines.trainers import Item, Predictor
+from scadapter.pipelines.trainers import Predictor
 
 
 class Embedder(Predictor):
@@ -23,7 +23,7 @@ class Embedder(Predictor):
     def predict_step(self, pixels: Tensor) -> Tensor:
         return self.clip.embed_images(pixels).cpu()
 
-    def images(self, items: Sequence[Item], load: Callable[[Item], Image.Image]) -> Tensor:
+    def images[Item](self, items: Sequence[Item], load: Callable[[Item], Image.Image]) -> Tensor:
         """Unit vectors, one for each item."""
         size = (self.context.recipe.resolution,) * 2
 

@@ -22,6 +22,7 @@ from scadapter.data.sheets import contact_sheet
 from scadapter.models.controls import Controls, check_mask, check_size, normalised
 from scadapter.models.weight_files import file_digest
 from scadapter.pipelines.running.team import Team
+lazy from scadapter.models.pipeline import load_pipeline
 
 log = logging.getLogger(__name__)
 MAX_RESULTS = 1_000_000
@@ -37,7 +38,7 @@ class Reference(NamedTuple):
     weight: float = 1.0
 
     @classmethod
-    def parse(cls, text: str) -> "Reference":
+    def parse(cls, text: str) -> Reference:
         path, colon, weight = text.rpartition(":")
         if not colon or Path(text).exists():
             return cls(Path(text))
@@ -94,8 +95,6 @@ def stylize(request: Request) -> tuple[list[Path], int]:
 
 
 def _generate(request: Request, settings: dict[str, Any], targets: Mapping[Pair, Path]) -> None:
-    from scadapter.models.pipeline import load_pipeline
-
     pipe = load_pipeline(request.adapter, request.precision, Team().device, **request.models)
     if len(targets) == 1:
         pipe.set_progress_bar_config(disable=None)
@@ -154,7 +153,7 @@ def _holds(target: Path, note: str) -> bool:
         with Image.open(target, formats=["PNG"]) as image:
             image.verify()
             return image.info.get(_KEY) == note
-    except (OSError, SyntaxError):  # Pillow reports a wrong checksum as the latter.
+    except OSError, SyntaxError:  # Pillow reports a wrong checksum as the latter.
         return False
 
 

@@ -1,7 +1,7 @@
 """Lightning, set up the same way for every stage."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import lightning
 import torch
@@ -11,8 +11,6 @@ from torch.utils.data import DataLoader, Dataset
 from scadapter.configs.errors import UserError
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
-
-Item = TypeVar("Item")
 
 
 class Trainer(lightning.Trainer):
@@ -36,7 +34,7 @@ class Trainer(lightning.Trainer):
         self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
 
-class _Mapped(Dataset[Any], Generic[Item]):
+class _Mapped[Item](Dataset[Any]):
     def __init__(self, items: Sequence[Item], load: Callable[[Item], Any]) -> None:
         self.items, self.load = items, load
 
@@ -53,7 +51,7 @@ class _Mapped(Dataset[Any], Generic[Item]):
 class Loader:
     """`load(item)` for each item in order, in worker processes. Each result is a batch."""
 
-    def __init__(
+    def __init__[Item](
         self, context: Context, items: Sequence[Item], load: Callable[[Item], Any]
     ) -> None:
         self._loader = DataLoader(
@@ -90,7 +88,7 @@ class Predictor(lightning.LightningModule):
     def on_predict_batch_end(self, outputs: Any, *_: Any, **__: Any) -> None:
         self._results.append(outputs)
 
-    def over(self, items: Sequence[Item], load: Callable[[Item], Any]) -> list[Any]:
+    def over[Item](self, items: Sequence[Item], load: Callable[[Item], Any]) -> list[Any]:
         """`predict_step` of each loaded item."""
         self._results = []
         if items:  # Lightning's own collecting would search every byte of a result for tensors.

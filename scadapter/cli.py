@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scadapter.configs.errors import explain
+lazy from scadapter.commands import dispatch
 
 
 def _part(text: str) -> tuple[int, int]:
@@ -142,8 +143,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     try:
-        from scadapter.commands import dispatch
-
         return dispatch(arguments)
     except KeyboardInterrupt:
         return 130

@@ -1,4 +1,4 @@
-"""What each command does. Each imports only what it needs, so that quick ones stay quick."""
+"""What each command does. The imports are lazy, so that quick commands stay quick."""
 
 import logging
 import os
@@ -9,16 +9,35 @@ from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm.contrib import DummyTqdmFile
 
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.team import Team
-
-if TYPE_CHECKING:
-    from scadapter.configs.recipe import Recipe
-    from scadapter.pipelines.running.runner import Job
+lazy from scadapter.configs.cluster import load_cluster
+lazy from scadapter.configs.export import read_config
+lazy from scadapter.configs.loading import load_recipe
+lazy from scadapter.configs.locations import STANDIN
+lazy from scadapter.configs.recipe import Recipe
+lazy from scadapter.models.controls import Controls
+lazy from scadapter.models.export import locate_export
+lazy from scadapter.models.pipeline import load_pipeline
+lazy from scadapter.pipelines import stylize as files
+lazy from scadapter.pipelines import web
+lazy from scadapter.pipelines.doctor import examine
+lazy from scadapter.pipelines.evaluation.ablation import plan_ablation
+lazy from scadapter.pipelines.evaluation.ablation_table import write_table
+lazy from scadapter.pipelines.evaluation.folders import describe_scores, score_folder
+lazy from scadapter.pipelines.running.graph import select_stages, stages_of
+lazy from scadapter.pipelines.running.inputs import fetch_metric_weights, fetch_models
+lazy from scadapter.pipelines.running.runner import Job, RanksFailedError, execute
+lazy from scadapter.pipelines.running.signatures import sources_read_once
+lazy from scadapter.pipelines.standins import provide
+lazy from scadapter.pipelines.status import describe_plan, describe_run
+lazy from scadapter.slurm.ablation import submit_ablation
+lazy from scadapter.slurm.queue import jobs_by_stage, requeue_this_job
+lazy from scadapter.slurm.submission import Submission
 
 log = logging.getLogger("scadapter")
 
@@ -31,10 +50,6 @@ def dispatch(arguments: Namespace) -> int:
 
 def run(arguments: Namespace) -> int:
     with stopping.listening():  # From the start: a signal may come while torch is being imported.
-        from scadapter.pipelines.running.graph import select_stages
-        from scadapter.pipelines.running.runner import Job
-        from scadapter.pipelines.status import describe_plan
-
         recipe, out = _recipe(arguments), _out(arguments)
         stages = select_stages(recipe, arguments.only, arguments.until)
         if arguments.dry_run:
@@ -47,18 +62,11 @@ def run(arguments: Namespace) -> int:
 
 
 def ablate(arguments: Namespace) -> int:
-    from scadapter.pipelines.running.signatures import sources_read_once
-
     with sources_read_once():
         return _ablate(arguments)
 
 
 def _ablate(arguments: Namespace) -> int:
-    from scadapter.configs.cluster import load_cluster
-    from scadapter.pipelines.evaluation.ablation import plan_ablation
-    from scadapter.pipelines.standins import provide
-    from scadapter.slurm.ablation import submit_ablation
-
     recipe, choices = _recipe(arguments), (arguments.variants, arguments.seeds)
     ablation = plan_ablation(recipe, _out(arguments), arguments.plan, *choices)
     if arguments.dry_run:
@@ -74,18 +82,12 @@ def _ablate(arguments: Namespace) -> int:
             if code := _execute(ablation.jobs(arguments.discard_stale)):
                 return code
     if Team.from_environment().leads:
-        from scadapter.pipelines.evaluation.ablation_table import write_table
-
         print(write_table(ablation.finished()))
         log.info("The table and its pictures are in %s.", ablation.folder / "report.html")
     return 0
 
 
-def _execute(jobs: "Iterable[Job]") -> int:
-    from scadapter.pipelines.running.runner import RanksFailedError, execute
-    from scadapter.pipelines.standins import provide
-    from scadapter.slurm.queue import requeue_this_job
-
+def _execute(jobs: Iterable[Job]) -> int:
     team = Team.from_environment()
     try:
         for job in jobs:
@@ -105,8 +107,6 @@ def _execute(jobs: "Iterable[Job]") -> int:
 
 
 def evaluate(arguments: Namespace) -> int:
-    from scadapter.pipelines.evaluation.folders import describe_scores, score_folder
-
     folders = arguments.content, arguments.style, arguments.stylized
     options = arguments.metrics, arguments.size, arguments.adapter
     print(describe_scores(score_folder(*folders, arguments.out, *options)))
@@ -114,10 +114,6 @@ def evaluate(arguments: Namespace) -> int:
 
 
 def submit(arguments: Namespace) -> int:
-    from scadapter.configs.cluster import load_cluster
-    from scadapter.pipelines.standins import provide
-    from scadapter.slurm.submission import Submission
-
     recipe, out = _recipe(arguments), _out(arguments)
     cluster = load_cluster(arguments.cluster or "single-node")
     submission = Submission(recipe, out, cluster, arguments.discard_stale)
@@ -131,20 +127,12 @@ def submit(arguments: Namespace) -> int:
 
 
 def status(arguments: Namespace) -> int:
-    from scadapter.pipelines.status import describe_run
-    from scadapter.slurm.queue import jobs_by_stage
-
     folder = arguments.folder.absolute()
     print(describe_run(folder, jobs_by_stage(folder)))
     return 0
 
 
 def doctor(arguments: Namespace) -> int:
-    from scadapter.configs.cluster import load_cluster
-    from scadapter.pipelines.doctor import examine
-    from scadapter.pipelines.standins import provide
-    from scadapter.slurm.submission import Submission
-
     recipe, out = _recipe(arguments), _out(arguments)
     submission = arguments.cluster and Submission(recipe, out, load_cluster(arguments.cluster))
     provide(recipe.flat().values())
@@ -156,11 +144,6 @@ def doctor(arguments: Namespace) -> int:
 
 
 def prefetch(arguments: Namespace) -> int:
-    from scadapter.configs.locations import STANDIN
-    from scadapter.pipelines.running.graph import stages_of
-    from scadapter.pipelines.running.inputs import fetch_metric_weights, fetch_models
-    from scadapter.pipelines.standins import provide
-
     recipe = _recipe(arguments)
     provide(recipe.flat().values())
     paths = fetch_models(recipe, stages_of(recipe))
@@ -173,9 +156,6 @@ def prefetch(arguments: Namespace) -> int:
 
 
 def stylize(arguments: Namespace) -> int:
-    from scadapter.models.controls import Controls
-    from scadapter.pipelines import stylize as files
-
     adapter, models = _adapter(arguments)
     request = files.Request(
         adapter,
@@ -203,9 +183,6 @@ def stylize(arguments: Namespace) -> int:
 def ui(arguments: Namespace) -> int:
     adapter, models = _adapter(arguments)
 
-    from scadapter.models.pipeline import load_pipeline
-    from scadapter.pipelines import web
-
     web.import_gradio()
     web.check_port(arguments.port)
     examples = web.example_pairs(arguments.examples)
@@ -216,18 +193,12 @@ def ui(arguments: Namespace) -> int:
 
 def _adapter(arguments: Namespace) -> tuple[Path, dict[str, Any]]:
     """The export's folder, and the models that are to replace its own."""
-    from scadapter.configs.export import read_config
-    from scadapter.models.export import locate_export
-    from scadapter.pipelines.standins import provide
-
     folder = locate_export(arguments.adapter)
     provide([*read_config(folder).models.model_dump().values(), arguments.backbone])
     return folder, {"backbone": arguments.backbone} if arguments.backbone else {}
 
 
-def _recipe(arguments: Namespace) -> "Recipe":
-    from scadapter.configs.loading import load_recipe
-
+def _recipe(arguments: Namespace) -> Recipe:
     return load_recipe(_recipe_name(arguments), arguments.overrides)
 
 

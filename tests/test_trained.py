@@ -62,7 +62,7 @@ def test_omega_moves_steadily_from_the_contents_look_to_the_references(pipe, loo
 
 @pytest.mark.parametrize("looks", itertools.combinations(LOOKS[:3], 2))
 def test_an_even_blend_lies_between_its_references_in_either_order(pipe, looks):
-    contents, references = PHOTOS[:4], list(map(styled, PHOTOS[-2:], looks))
+    contents, references = PHOTOS[:4], list(map(styled, PHOTOS[-2:], looks, strict=True))
     blends = (references[0], references[1], references, references[::-1])
     for one, other, blend, swapped in zip(*(pipe(contents, b).images for b in blends), strict=True):
         assert distance(blend, swapped) < 0.01
@@ -83,7 +83,7 @@ def test_a_mask_keeps_its_pixels_and_a_batch_changes_no_picture(pipe):
 
 
 def test_real_weights_tell_a_transfer_from_a_copy_and_from_a_double_exposure(tmp_path):
-    contents, styles = PHOTOS[:3], list(map(styled, PHOTOS[-4:], LOOKS))
+    contents, styles = PHOTOS[:3], list(map(styled, PHOTOS[-4:], LOOKS, strict=True))
     files = {f"content/{n}": image for n, image in enumerate(contents)}
     files |= {f"style/{n}": image for n, image in enumerate(styles)}
     for (row, content), (column, style) in itertools.product(

@@ -45,11 +45,11 @@ class Downloader:
             with self._local.session.get(url, stream=True, timeout=timeout) as response:
                 _check_status(response)
                 content = self._read(response, deadline)
-        except (requests.Timeout, urllib3.exceptions.TimeoutError):
+        except requests.Timeout, urllib3.exceptions.TimeoutError:
             raise _RetryableError("timed out") from None
-        except (ValueError, requests.TooManyRedirects):
+        except ValueError, requests.TooManyRedirects:
             raise BadSampleError("not a usable HTTP URL") from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError):
+        except requests.RequestException, urllib3.exceptions.HTTPError:
             raise _RetryableError("connection failed") from None
         if md5 and hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
             raise BadSampleError("MD5 differs from the metadata's")

@@ -96,7 +96,7 @@ def _entry(key: str, name: str, members: list[_Member]) -> Entry:
             ours: described[theirs] for ours, theirs in named_columns(list(described)).items()
         }
         fields["caption"] = (texts.get("txt") or b"").decode("utf-8-sig") or fields.get("caption")
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return Entry(key, name, {}, _failing("its .json or .txt cannot be read"))
     image = images[0]
     return Entry(key, name, fields, lambda: image)

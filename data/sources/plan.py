@@ -39,8 +39,7 @@ def as_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> It
             return value
         return os.fsencode(value) if name == "name" else str(value).encode(errors="replace")
 
-    remaining = iter(rows)
-    while batch := list(itertools.islice(remaining, BATCH // 10)):
+    for batch in itertools.batched(rows, BATCH // 10, strict=False):
         columns = {name: [cell(row.get(name), name) for row in batch] for name in schema.names}
         yield pa.table(columns, schema)
 

@@ -110,7 +110,7 @@ def _as_plan(batch: pa.Table, file: str) -> pa.Table:
     for name in columns.keys() & set(batch.column_names):
         try:
             columns[name] = batch[name].cast(pa.string())
-        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        except pa.ArrowNotImplementedError, pa.ArrowInvalid:
             raise UserError(f"{file}: {name} should be text, and is {batch[name].type}.") from None
     columns["name"] = columns.pop("url")
     # A column named hash need not be an MD5: LAION's is not.

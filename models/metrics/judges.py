@@ -8,6 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, interpolate, normalize
 from torchvision.transforms.v2 import functional as transforms
+lazy import open_clip
+lazy import timm
+lazy from torchmetrics.functional.image import lpips
+lazy from torchmetrics.functional.image import structural_similarity_index_measure as ssim
 
 from scadapter.models.gram import gram
 from scadapter.models.metrics.fid import art_inception
@@ -38,19 +42,20 @@ class Ssim(Judge):
         return {"pixels": pixels}
 
     def result(self, pixels: Tensor, content: Seen, style: Seen) -> Seen:
-        from torchmetrics.functional.image import structural_similarity_index_measure as ssim
-
         original = content["pixels"].expand_as(pixels)
         return {"ssim": ssim(pixels, original, data_range=1.0, reduction="none")}  # type: ignore[dict-item]
 
 
 class Lpips(Ssim):
     def __init__(self, files: Files) -> None:
-        # The public class would download AlexNet by itself, to a cache that nodes may not share.
-        from torchmetrics.functional.image.lpips import _LPIPS
-
         super().__init__()
-        self.network, weights = _LPIPS(net="alex", pnet_rand=True), read_tensors(files["alexnet"])
+        # The public class would download AlexNet by itself, to a cache that nodes may not share,
+        # and would hand its own heads to torch.load, which refuses their old format.
+        self.network = lpips._LPIPS(pretrained=False, net="alex", pnet_rand=True)
+        heads = read_tensors(Path(lpips.__file__).with_name("lpips_models") / "alex.pth")
+        for key, weight in heads.items():
+            self.network.get_parameter(key).data.copy_(weight)
+        weights = read_tensors(files["alexnet"])
         trunk = self.network.net
         trunk.load_state_dict(
             {key: weights[f"features.{key.partition('.')[2]}"] for key in trunk.state_dict()}
@@ -104,8 +109,6 @@ class Dino(_Embedding):
     """Colour and tone are taken away first, since those are meant to come from the reference."""
 
     def __init__(self, files: Files) -> None:
-        import timm
-
         super().__init__()
         self.network = timm.create_model("vit_small_patch14_dinov2", dynamic_img_size=True)
         self.network.load_state_dict(read_tensors(files["dino"]))
@@ -122,8 +125,6 @@ class Aesthetic(Judge):
     ENCODER = "ViT-L-14-quickgelu"
 
     def __init__(self, files: Files) -> None:
-        import open_clip
-
         super().__init__()
         clip = open_clip.create_model(self.ENCODER, str(files["clip"]))
         self.visual, self.preprocess = clip.visual, open_clip.get_model_preprocess_cfg(clip)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normalize
 from torchvision.transforms.v2.functional import gaussian_blur, rgb_to_grayscale
+lazy from sklearn.metrics import calinski_harabasz_score, silhouette_score
 
 
 def structure_similarity(first: Tensor, second: Tensor) -> Tensor:
@@ -28,8 +29,6 @@ def nearest_look(result: Tensor, renderings: Tensor) -> int:
 
 def silhouette(embeddings: Tensor, labels: Tensor) -> float:
     """How well `embeddings` cluster by label, from -1 to 1, by cosine distance."""
-    from sklearn.metrics import silhouette_score
-
     return float(silhouette_score(embeddings.numpy(), labels.numpy(), metric="cosine"))
 
 
@@ -41,6 +40,4 @@ def retrieval_rate(queries: Tensor, gallery: Tensor, answers: Tensor) -> float:
 
 def calinski_harabasz(embeddings: Tensor, labels: Tensor) -> float:
     """The spread between clusters over that within them, for `embeddings` at unit length."""
-    from sklearn.metrics import calinski_harabasz_score
-
     return float(calinski_harabasz_score(normalize(embeddings, dim=-1).numpy(), labels.numpy()))

@@ -36,7 +36,7 @@ class Trial:
     variant: str
     recipe: Recipe
     run: Path
-    owners: dict[Stage, "Trial"]  # For each stage that it borrows, the run that makes it.
+    owners: dict[Stage, Trial]  # For each stage that it borrows, the run that makes it.
 
     def has_finished(self, stages: Sequence[Stage]) -> bool:
         standings = survey(self.recipe, self.run, stages)
@@ -101,7 +101,7 @@ class Ablation:
                 log.info("%s:", trial.run)
                 yield Job(trial.recipe, trial.run, stages, None, discard_stale)
 
-    def finished(self) -> "Ablation":
+    def finished(self) -> Ablation:
         trials = [trial for trial in self.trials if trial.has_finished(trial.stages)]
         if not trials:
             raise UserError(f"No run of {self.folder} is finished with these settings.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch.nn.functional import normalize
+lazy from sklearn.manifold import TSNE
 
 from scadapter.data.files import atomic
 from scadapter.pipelines.evaluation.clusters import Clusters
@@ -24,8 +25,6 @@ def plot_losses(rows: list[dict[str, float]], path: Path) -> None:
 
 
 def plot_clusters(clusters: Clusters, path: Path) -> None:
-    from sklearn.manifold import TSNE
-
     figure = Figure((11, 4.4), layout="constrained")
     sides = {"CLIP(I)": clusters.embedding, "S(I)": clusters.style}
     for axes, (title, vectors) in zip(figure.subplots(1, 2), sides.items(), strict=True):

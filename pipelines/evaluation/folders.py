@@ -15,6 +15,7 @@ from scadapter.models.metrics.catalogue import METRICS
 from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.standins import provide
 from scadapter.pipelines.templates import figure, interval
+lazy from scadapter.pipelines.evaluation.scoring import Scorer
 
 
 def score_folder(
@@ -41,8 +42,6 @@ def score_folder(
     if export:
         provide([read_config(export).models.clip])
     out.parent.mkdir(parents=True, exist_ok=True)
-
-    from scadapter.pipelines.evaluation.scoring import Scorer  # After the checks, which are quick.
 
     scores = Scorer(metrics or list(METRICS), size, Team().device, export).score(grid)
     write_json(out, scores)

@@ -81,7 +81,7 @@ def _grid(protocol: Protocol, side: int) -> Image.Image:
         references = [picture.full() for picture in protocol.references(row)[:count]]
         results = protocol.results(row, count)
         if not shared:
-            results = list(map(with_inset, results, references))
+            results = list(map(with_inset, results, references, strict=True))
         elif not rows:
             rows.append([None, *references])
         rows.append([protocol.content(row).full(), *results])

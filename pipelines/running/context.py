@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
 from scadapter.configs.recipe import Recipe
 from scadapter.data.buckets import Buckets
@@ -12,11 +11,8 @@ from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.progress import Progress
 from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.running.tracking import Tracker
-
-if TYPE_CHECKING:
-    from scadapter.models.backbone import Backbone
-
-Unit = TypeVar("Unit")
+lazy from scadapter.models.backbone import Backbone, load_backbone
+lazy from scadapter.models.precision import choose_dtype
 
 
 @dataclass
@@ -46,10 +42,7 @@ class Context:
     def shards(self, stage: str | None = None) -> Shards:
         return Shards(self.run / (stage or self.stage), self.recipe.storage)
 
-    def load_backbone(self) -> "Backbone":
-        from scadapter.models.backbone import load_backbone
-        from scadapter.models.precision import choose_dtype
-
+    def load_backbone(self) -> Backbone:
         device, settings = self.team.device, self.recipe.trainer
         backbone = load_backbone(
             self.recipe.models, device, choose_dtype(settings.precision, device)
@@ -61,7 +54,7 @@ class Context:
     def progress(self, total: int, done: int, unit: str) -> Progress:
         return Progress(self.folder, self.part, total, done, unit, show=self.team.leads)
 
-    def pending(
+    def pending[Unit](
         self, units: Sequence[Unit], is_done: Callable[[Unit], bool], noun: str
     ) -> Iterator[Unit]:
         """This process's share of the units that are not done, with a bar; stops on a signal."""

@@ -14,6 +14,7 @@ from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.graph import ADAPTER, EVALUATE, EXPORT, Stage, stages_of
 from scadapter.pipelines.running.inputs import count_examples
 from scadapter.pipelines.running.records import SETTINGS, Standing, refuse_stale
+lazy from scadapter.data.sources.source import find_source
 
 log = logging.getLogger(__name__)
 CONFIG, REPORT, IDENTITY = "config.yaml", "report.html", "run.json"
@@ -44,8 +45,6 @@ def check_inputs(recipe: Recipe, standings: list[Standing]) -> None:
     states = {standing.stage.name: standing.state for standing in standings}
     for stage, settings in recipe.sources.items():
         if states[stage] in ("new", "stale"):
-            from scadapter.data.sources.source import find_source
-
             source = find_source(settings)
             if states[stage] == "stale":
                 source.try_out(settings)

@@ -13,6 +13,7 @@ from scadapter.models.export import locate_start
 from scadapter.models.metrics import catalogue
 from scadapter.models.weight_files import WeightFile
 from scadapter.pipelines.running.graph import Stage
+lazy from scadapter.models.vdvae import load_vdvae
 
 log = logging.getLogger(__name__)
 WARM = ("extractor", "adapter")  # The stages that read adapter.init.
@@ -33,8 +34,6 @@ def locate_model(role: str, location: str, download: bool = True) -> Path:
 
 def check_vdvae(recipe: Recipe, path: Path) -> None:
     """Loaded once before any job is queued: a proxy's error page would pass for the file."""
-    from scadapter.models.vdvae import load_vdvae
-
     if recipe.stydiff.layers > (count := len(load_vdvae(path).decoder.plan)):
         raise UserError(f"models.vdvae has {count} layers. Lower stydiff.layers.")
 

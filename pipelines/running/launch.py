@@ -8,14 +8,14 @@ import sys
 import time
 from collections.abc import Sequence
 
+lazy import torch
+
 from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Trainer
 from scadapter.pipelines.running import stopping
 
 
 def count_devices(settings: Trainer) -> int:
-    import torch
-
     gpus = torch.cuda.device_count()
     if (settings.nodes or 1) > 1:
         raise UserError(

@@ -16,6 +16,7 @@ from scadapter.data.images import walk_files
 from scadapter.data.sources.folder import source_files
 from scadapter.pipelines.running.graph import Stage
 from scadapter.pipelines.running.inputs import WARM, locate_model, needed_models
+lazy from scadapter.data.sources.source import find_source
 
 _SAMPLE = 4096  # Bytes.
 _known_sources: ContextVar[dict[str, str | None]] = ContextVar("known_sources")
@@ -81,8 +82,6 @@ def _source_signature(settings: Curate) -> str | None:
 def _read_source(settings: Curate) -> str | None:
     if not local_path(settings.source):
         return None
-    from scadapter.data.sources.source import find_source
-
     try:
         return _digest(map(Path, find_source(settings).files), source_files)
     except UserError:

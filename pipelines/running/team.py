@@ -6,12 +6,12 @@ import subprocess
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import torch
+lazy import torch.distributed as dist
 
 from scadapter.configs.errors import UserError
-
-if TYPE_CHECKING:
-    import torch
 
 _HOUR = timedelta(hours=1)
 
@@ -30,7 +30,7 @@ class Team:
     _prompt: Any = field(default=None, repr=False)  # Within training, where silence is a fault.
 
     @classmethod
-    def from_environment(cls) -> "Team":
+    def from_environment(cls) -> Team:
         env = os.environ
         if int(env.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in env:
             rank, size, local_rank = (int(env[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
@@ -62,9 +62,7 @@ class Team:
         return granted if self.from_srun else max(1, granted // self.local_size)
 
     @cached_property
-    def device(self) -> "torch.device":
-        import torch
-
+    def device(self) -> torch.device:
         if not torch.cuda.is_available():
             if torch.cuda.device_count() or os.environ.get("SLURM_STEP_GPUS"):
                 raise UserError(
@@ -78,8 +76,6 @@ class Team:
 
     def connect(self) -> None:
         """Join the process group, which Lightning and DeepSpeed then find and use."""
-        import torch.distributed as dist
-
         if dist.is_initialized():
             return
         backend = "nccl" if self.device.type == "cuda" else "gloo"
@@ -103,16 +99,12 @@ class Team:
 
     def disconnect(self) -> None:
         if self._patient:
-            import torch.distributed as dist
-
             dist.destroy_process_group()
             self._patient = self._prompt = None
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:
             return values
-        import torch
-
         total = torch.tensor(values, dtype=torch.float64)
         torch.distributed.all_reduce(total, group=self._prompt)
         return total.tolist()
@@ -132,7 +124,5 @@ class Team:
         """Every process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            import torch.distributed as dist
-
             dist.all_gather_object(values, value, self._patient if patient else self._prompt)
         return values

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+lazy import wandb
+
 from scadapter.configs.recipe import Recipe
 from scadapter.data.files import read_json, write_json
 
@@ -20,8 +22,6 @@ _announced: set[Path] = set()
 
 
 def is_logged_in() -> bool:
-    import wandb
-
     try:
         return bool(wandb.login(prompt=False, verify=False))
     except wandb.errors.Error:
@@ -113,7 +113,6 @@ class Tracker:
         os.environ.setdefault("WANDB_SILENT", "true")
         # An offline artifact waits here until it is synced, so it belongs with the run.
         os.environ.setdefault("WANDB_DATA_DIR", str(run / "wandb"))
-        import wandb
 
         def init(mode: Any) -> Any:
             return wandb.init(

@@ -39,7 +39,7 @@ class Pairs(NamedTuple):
     target: Tensor  # (N, embedding)
     set_aside: Tensor  # (N,), bool
 
-    def rows(self, index: Tensor) -> "Pairs":
+    def rows(self, index: Tensor) -> Pairs:
         return Pairs(*(part[index] for part in self))
 
 

@@ -16,6 +16,7 @@ from scadapter.data.sheets import contact_sheet
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.records import read_inputs
+lazy from scadapter.pipelines.embedding import Embedder
 
 log = logging.getLogger(__name__)
 _CLASSES: dict[str, Kind] = {
@@ -87,8 +88,6 @@ class _ZeroShot:
     """Its verdicts are saved shard by shard, as on a CPU they take hours."""
 
     def __init__(self, context: Context) -> None:
-        from scadapter.pipelines.embedding import Embedder  # Downloading needs no models.
-
         self.embedder, self.shards = Embedder(context), context.shards()
         clip = (context.recipe.models.clip, read_inputs(context.folder).get("models.clip"))
         self.folder = context.folder / "zero-shot" / f"{derive_seed(*clip, *_CLASSES):x}"

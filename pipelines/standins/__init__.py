@@ -9,6 +9,7 @@ from pathlib import Path
 from scadapter.configs.locations import STANDIN, standins_folder
 from scadapter.data.files import atomic
 from scadapter.pipelines.running.locks import lock
+lazy from scadapter.pipelines.standins.builders import build
 
 DEMO, STYDIFF = (Path(__file__).parent / name for name in ("demo", "stydiff"))
 
@@ -20,8 +21,6 @@ def provide(settings: Iterable[object]) -> None:
         folder = standins_folder() / name
         if folder.exists():
             continue
-        from scadapter.pipelines.standins.builders import build
-
         with lock(standins_folder(), "build", wait=True):
             if not folder.exists():
                 with atomic(folder) as partial:

@@ -61,7 +61,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         checkpoint = Checkpoint(load_file(path), header["counters"])
         if checkpoint.crc() == header["crc"]:
             return checkpoint
-    except (SafetensorError, ValueError, KeyError):
+    except SafetensorError, ValueError, KeyError:
         pass
     raise DamagedError(f"The checkpoint {path} is damaged.")
 

@@ -32,7 +32,7 @@ def shared_grid(
         rows = [Row(content, [s], g, *sizes) for s, g in zip(styles, generators, strict=True)]
         return [
             content.full(),
-            *map(transfer.finish, rows, transfer.sample(rows, steering(number))),
+            *map(transfer.finish, rows, transfer.sample(rows, steering(number)), strict=True),
         ]
 
     mine = {

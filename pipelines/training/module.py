@@ -30,7 +30,7 @@ class MethodModule(lightning.LightningModule):
             backbone.compile_training()
 
     @classmethod
-    def build(cls, context: Context) -> "MethodModule":
+    def build(cls, context: Context) -> MethodModule:
         """With the weights that training starts from. torch has been seeded."""
         raise NotImplementedError
 

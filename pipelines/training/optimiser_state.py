@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 
 from scadapter.pipelines.training.module import MethodModule
 
@@ -38,8 +39,6 @@ def gather(module: MethodModule, keep: bool) -> dict[str, Tensor]:
     for name, weight in module.adapter.named_parameters():
         for moment in MOMENTS:
             if zero_optimiser(module):
-                from deepspeed.utils import safe_get_full_optimizer_state
-
                 value = safe_get_full_optimizer_state(weight, moment)
             else:
                 value = module.optimiser.state[weight][moment]
@@ -53,8 +52,6 @@ def scatter(module: MethodModule, tensors: dict[str, Tensor]) -> None:
         for moment in MOMENTS:
             value = tensors[f"{moment}.{name}"].to(weight.device)
             if zero_optimiser(module):
-                from deepspeed.utils import safe_set_full_optimizer_state
-
                 safe_set_full_optimizer_state(weight, value, moment)
             else:
                 module.optimiser.state[weight][moment].copy_(value)

@@ -8,6 +8,7 @@ import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor
+lazy import deepspeed
 
 from scadapter.configs.recipe import Recipe
 from scadapter.pipelines.running.team import Team
@@ -57,8 +58,6 @@ def _zero_config(recipe: Recipe, layout: Layout) -> dict[str, Any]:
 
 def _prepare_deepspeed(device: torch.device) -> None:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    import deepspeed
-
     deepspeed.utils.logging.logger.setLevel(logging.ERROR)
     if device.type == "cpu":  # It would compile this optional all-reduce: a minute, and g++.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
