@@ -125,7 +125,7 @@ def resuming(folder: Path) -> None:
 
 def resume(folder: str, steps: str) -> None:
     shards, settings = Shards(Path(folder)), load_recipe("sd15").adapter
-    schedule = Schedule(shards, Renderings(shards, RENDERINGS), Buckets(512, 1), settings, 0)
+    schedule = Schedule(shards, {}, Renderings(shards, RENDERINGS), Buckets(512, 1), settings, 0)
     for step in range(90_000, 90_000 + int(steps)):
         for sample in schedule.samples(step, range(8)).vanilla:  # One of 8 ranks.
             assert isinstance(sample, Place)

@@ -13,16 +13,18 @@ from benchmarks.measuring import ON_GPU, Usage, measured, timed
 from scadapter import SCAdapterPipeline
 from scadapter.configs.loading import change_recipe
 from scadapter.configs.recipe import Recipe
+from scadapter.data.files import write_json
 from scadapter.data.images import find_images
 from scadapter.data.pixels import to_tensor
 from scadapter.data.shards import RENDERINGS, TRAIN
 from scadapter.models.baselines.styleid import StyleID
+from scadapter.models.palette import mean_palette
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.graph import select_stages
 from scadapter.pipelines.running.runner import Job, execute
 from scadapter.pipelines.running.team import Team
-from scadapter.pipelines.stages import adapter, encode, extractor, triplets
+from scadapter.pipelines.stages import adapter, encode, extractor, loras, triplets
 from scadapter.pipelines.standins import DEMO
 from scadapter.pipelines.training.logbook import read_metrics
 
@@ -119,7 +121,10 @@ class Ours:
         context = self.context("triplets", change_recipe(self.recipe, change, self.run))
         source, renderer = context.shards("curate"), triplets.Renderer(context)
         samples = list(source.scan(source.catalogue(TRAIN)))
-        _ = renderer.backbone.controlnet("canny"), renderer.clip
+        _, width = renderer.backbone.controlnet("canny"), renderer.clip.projector.shape[1]
+        palette = mean_palette([to_tensor(source.read(samples[0][0]).image())]).tolist()
+        prepared = {"version": loras.VERSION, "direction": [1.0] * width, "palette": palette}
+        write_json(self.run / "loras/warm/style.json", prepared)
         unit = triplets.Unit("timed", RENDERINGS, "warm", samples)
         return timed(lambda: renderer.render(unit), len(samples))
 

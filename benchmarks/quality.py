@@ -16,7 +16,6 @@ from scadapter.pipelines.evaluation.protocols import FolderPairs
 from scadapter.pipelines.evaluation.scoring import Scorer
 from scadapter.pipelines.evaluation.stylers import run_pipeline
 from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.stages.screening import verdict
 from scadapter.pipelines.stages.triplets import Renderer, Unit
 
 FULL_SIZE = load_recipe("sd15")
@@ -55,11 +54,10 @@ def triplets(recipe: Recipe, run: Path) -> None:
             if not style.filter
             for record in renderer.render(Unit("", HELD_OUT, name, samples))
         ]
-        kept = sum(verdict(meta, recipe) == "kept" for meta in metas)
         means = {
             k: sum(m[k] for m in metas) / len(metas) for k in ("structure_score", "style_score")
         }
-        print(sampler, f"{kept} of {len(metas)} renderings pass", means, flush=True)
+        print(sampler, f"{len(metas)} renderings", means, flush=True)
 
 
 if __name__ == "__main__":

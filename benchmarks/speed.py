@@ -103,7 +103,10 @@ def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], 
         )
 
     def cost(preset: str) -> float:
-        return estimates.sampling_cost(sampled, presets[preset], twins=True) + 3 * sampled.clip
+        return (
+            estimates.sampling_cost(sampled, presets[preset], twins=sampled.has_twins)
+            + 3 * sampled.clip
+        )
 
     rendered = estimates.sampling_cost(sampled, triplets.sampling, triplets.denoise)
     rows = [

@@ -9,6 +9,7 @@ import yaml
 from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import CONFIG, read_start
+from scadapter.configs.locations import STANDIN
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.schema import Triplets
 from scadapter.configs.styles import read_styles
@@ -39,6 +40,8 @@ def _inherited(document: dict[str, Any]) -> dict[str, Any]:
     taken = {key: config[key] for key in ("models", "resolution", "sampling", "presets")}
     return taken | {
         "adapter": {"network": config["network"]},
+        # A stand-in for CLIP reads no text.
+        "curate": {"picks": {"zero_shot": not config["models"]["clip"].startswith(STANDIN)}},
         "extractor": {"content": config["content_source"]},
         "triplets": {"sampling": {"control": config["sampling"]["control"]}},
     }

@@ -1,5 +1,6 @@
 """A recipe: every setting of a run, and the rules that hold between its sections."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -115,6 +116,12 @@ class Recipe(Section):
     def looks(self) -> list[str]:
         """The styles, with the untouched image first."""
         return [ORIGINAL, *self.styles]
+
+    @property
+    def style_words(self) -> tuple[str, ...]:
+        """The styles' names and keywords, which no caption in training may hold."""
+        names = [re.sub(r"[-_]", " ", name) for name in self.styles]
+        return (*names, *[*style.keywords for style in self.styles.values()])
 
     @property
     def trained_looks(self) -> list[str]:

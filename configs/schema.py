@@ -132,7 +132,7 @@ class Loras(Section):
     examples: Count = 64
     min_examples: Count = 16
     candidates: Count = 1024  # Caption matches that CLIP ranks.
-    min_clip_score: Real = 0.15
+    min_clip_score: Real | None = None  # Default: what images without the keywords seldom reach.
 
 
 class Sampling(Section):
@@ -154,10 +154,10 @@ class Preset(Sampling):
 
 
 class Keep(Section):
-    """The two-sided filter. Changing it renders nothing again."""
+    """The two-sided filter. A threshold that is not set is measured in the run, for each style."""
 
-    min_structure: Real = 0.3
-    min_style: Real = 0.02
+    min_structure: Real | None = None  # Default: what unrelated pairs seldom reach.
+    min_style: Real | None = None  # Default: what best tells renderings from controls.
     min_rate: Share = 0.1  # A style that passes less often than this stops the run.
 
 
@@ -214,7 +214,7 @@ class Adapter(Section):
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     consistency_weight: NonNegative = 0.1
     consistency_probability: Share = 0.3
-    drop_text: Share = 0.05
+    drop_text: Share = 0.05  # These three come on top of the drops in data/dropout.py.
     drop_content: Share = 0.05
     drop_style: Share = 0.05
     rendering_share: Share = 0.0  # Of vanilla batches, the share taken from the renderings.

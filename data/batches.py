@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from scadapter.configs.schema import Adapter
 from scadapter.data.cache import Reader, Tensors
+from scadapter.data.captions import subject
+from scadapter.data.dropout import Dropout
 from scadapter.data.renderings import Rendering, Renderings
 from scadapter.data.seeds import derive_rng
 from scadapter.data.shards import Place
@@ -26,6 +27,9 @@ class LatentShape(NamedTuple):
         posterior, noise = torch.from_numpy(rng.standard_normal(shape, np.float32))
         time = torch.tensor(rng.random(dtype=np.float32))
         return {"posterior_noise": posterior, "noise": noise, "time": time}
+
+
+type _Row = tuple[str, str | None, Tensors, Tensors]  # A key, a prompt, a target and its draws.
 
 
 class Batch(NamedTuple):
@@ -45,8 +49,9 @@ class Batches:
     styled: Reader
     renderings: Renderings
     latents: LatentShape
-    settings: Adapter
-    tokenize: Callable[[list[str]], Any]
+    dropout: Dropout
+    style_words: tuple[str, ...]  # Left out of every caption, with all other words of style.
+    tokenize: Callable[[list[str | None]], Any]
 
     def vanilla(self, samples: Sequence[Place | Rendering], seeds: Sequence[Any]) -> Batch:
         rows = []
@@ -78,18 +83,19 @@ class Batches:
 
     def _row(
         self, rng: np.random.Generator, target: Tensors, meta: dict[str, Any], omega: float
-    ) -> tuple[str, str, Tensors, Tensors]:
-        rates = (self.settings.drop_text, self.settings.drop_content, self.settings.drop_style)
-        text, content, style = torch.from_numpy(rng.random(3) < rates)
+    ) -> _Row:
+        dropped = self.dropout.draw(rng)
         draws = self.latents.draw(rng, target["frame"])
-        draws |= {"drop_content": content, "drop_style": style, "omega": torch.tensor(omega)}
-        return meta["key"], "" if text else meta["caption"], target, draws
+        draws["drop_content"], draws["drop_style"] = torch.tensor([dropped.content, dropped.style])
+        draws["omega"] = torch.tensor(omega)
+        if dropped.everything:
+            return meta["key"], None, target, draws
+        prompt = "" if dropped.text else subject(meta["caption"], self.style_words)
+        return meta["key"], prompt, target, draws
 
     def _batch(
-        self,
-        rows: list[tuple[str, str, Tensors, Tensors]],
-        content: Tensors | None,
-        references: list[Tensors] | None,
+        self, rows: list[_Row], content: Tensors | None, references: list[Tensors] | None
     ) -> Batch:
-        keys, prompts, target, draws = default_collate(rows)
-        return Batch(list(keys), self.tokenize(list(prompts)), target, draws, content, references)
+        keys, prompts, targets, draws = map(list, zip(*rows, strict=True))
+        stacked = default_collate(targets), default_collate(draws)
+        return Batch(keys, self.tokenize(prompts), *stacked, content, references)

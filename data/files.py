@@ -64,11 +64,11 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is damaged. Delete it and run again.") from None
 
 
-def check_version(document: dict[str, Any], version: int, path: Path) -> None:
-    if document.get("version") != version:
+def check_version(document: dict[str, Any], newest: int, path: Path) -> None:
+    if document.get("version") not in range(1, newest + 1):
         raise UserError(
-            f"{path} has format version {document.get('version')}, and this scadapter reads "
-            f"version {version}. Upgrade scadapter."
+            f"{path} has format version {document.get('version')}, and this scadapter reads up to "
+            f"version {newest}. Upgrade scadapter."
         )
 
 

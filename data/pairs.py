@@ -1,10 +1,11 @@
 """Pairs of a content and a style, from splits that share no image."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -14,15 +15,17 @@ from scadapter.configs.recipe import Recipe
 from scadapter.data.batches import LatentShape
 from scadapter.data.buckets import Buckets
 from scadapter.data.cache import Reader, Tensors
+from scadapter.data.copies import find_matches
 from scadapter.data.files import check_version, read_json
 from scadapter.data.filters import recolour, restyle
 from scadapter.data.order import Stream
-from scadapter.data.schedule import ImageLane
+from scadapter.data.schedule import ImageLane, Withheld, count_without, image_lanes
 from scadapter.data.seeds import derive_rng, derive_seed
 from scadapter.data.shards import HELD_OUT, TRAIN, Place, Shards
 from scadapter.data.views import Views
 
-VERSION = 1
+VERSION = 2  # Version 1 also lists the held-out files' SHA-256, which is not read.
+CROPS = 4  # Of each picture, for losses that look at it at full scale.
 SPLITS = "splits.json"
 ROLES = {"content": "curate", "style": "pairs"}  # With the stage whose shards hold their images.
 
@@ -38,7 +41,7 @@ class PairBatch(NamedTuple):
     keys: list[str]
     content: Tensor
     style: Tensor
-    draws: Tensors  # posterior_noise, noise and time, for a transfer; and the content's frame.
+    draws: Tensors  # For a transfer: posterior_noise, noise, time, frame, and the crops' corners.
     # A pair has no true transfer. But either of its images is the true one of itself, restyled.
     rebuilds_style: Tensor  # (B,): which of the two is the target.
     restyled: Tensor
@@ -53,44 +56,42 @@ class PairBatch(NamedTuple):
         return torch.where(self.rebuilds_style.view(-1, *[1] * (style.ndim - 1)), style, content)
 
 
-def make_splits(shards: dict[str, Shards], recipe: Recipe) -> dict[str, Any]:
+def make_splits(
+    shards: dict[str, Shards], withheld: Mapping[str, Withheld], recipe: Recipe
+) -> dict[str, Any]:
     """The first held-out images are for testing, and the others for validation.
 
-    A file that both sources hold belongs to one split: test comes first, and then validation.
+    An image that both sources hold belongs to one split: test comes first, and then validation.
+    `shards` is by role, and `withheld` by stage.
     """
     wanted = {"content": recipe.pairs.test_contents, "style": recipe.pairs.test_styles}
-    hashes = {role: [m["sha256"] for _, m in shards[role].scan([HELD_OUT])] for role in ROLES}
-    tested = {digest for role in ROLES for digest in hashes[role][: wanted[role]]}
-    held = {digest for role in ROLES for digest in hashes[role]}
-    splits: dict[str, Any] = {"version": VERSION, "held_out": sorted(held)}
+    hashes = {role: shards[role].perceptual_hashes(HELD_OUT) for role in ROLES}
+    tested = np.concatenate([hashes[role][: wanted[role]] for role in ROLES])
+    splits: dict[str, Any] = {"version": VERSION}
     for role, stage in ROLES.items():
-        training = sum(_training_counts(shards[role], held).values())
-        rows = [row for row, digest in enumerate(hashes[role]) if digest not in tested]
+        counts = count_without(shards[role], Buckets(recipe.resolution, 1), withheld[stage])
+        training = sum(in_shard.total() for in_shard in counts.values())
+        copies = set(find_matches(hashes[role], tested)[:, 0].tolist())
+        rows = [row for row in range(len(hashes[role])) if row not in copies]
         for split, count, advice in (
             ("training", training, "Add images"),
             ("validation", len(rows), f"Raise {stage}.held_out"),
         ):
             if not count:
                 raise UserError(
-                    f"No {role} image is left for {split}: the other source holds the same files "
-                    f"out. {advice}."
+                    f"No {role} image is left for {split}: all are copies of images that are held "
+                    f"out or in a protocol. {advice}."
                 )
         splits[role] = {"train": training, "validation": rows, "test": list(range(wanted[role]))}
     return splits
 
 
-def _training_counts(shards: Shards, held: set[str]) -> dict[str, int]:
-    """They are not stored, since a shard that is made again may have lost an image."""
-    return {
-        name: sum(meta["sha256"] not in held for _, meta in shards.scan([name]))
-        for name in shards.catalogue(TRAIN)
-    }
-
-
 class Pairs:
     """Each training pair and all of its draws are functions of the seed and of its position."""
 
-    def __init__(self, run: Path, recipe: Recipe, latents: LatentShape) -> None:
+    def __init__(
+        self, run: Path, recipe: Recipe, latents: LatentShape, withheld: Mapping[str, Withheld]
+    ) -> None:
         self.recipe, self.latents, path = recipe, latents, run / ROLES["style"] / SPLITS
         self.splits = read_json(path)
         check_version(self.splits, VERSION, path)
@@ -99,7 +100,7 @@ class Pairs:
             role: Reader(Shards(run / stage, recipe.storage), views)
             for role, stage in ROLES.items()
         }
-        self._lanes = list(map(self._lane, ROLES))
+        self._lanes = [self._lane(role, withheld[stage]) for role, stage in ROLES.items()]
         # An epoch shuffles the pairs in blocks, each of which needs about one window of shards.
         total, block = recipe.pairs.train, recipe.adapter.shuffle_window * recipe.curate.shard_size
         self._block, sizes = block, [min(block, total - n) for n in range(0, total, block)]
@@ -136,19 +137,21 @@ class Pairs:
             style = style | {"pixels": recolour(style["pixels"], rng)}
         rebuilds_style = bool(rng.integers(2))
         target = style if rebuilds_style else content
+        corners = torch.from_numpy(derive_rng(seed, "crops").random((CROPS, 2), np.float32))
         return (
             f"{first['key']}+{second['key']}",
             *(content["pixels"], style["pixels"]),
-            self.latents.draw(rng, content["frame"]) | {"frame": content["frame"]},
+            self.latents.draw(rng, content["frame"])
+            | {"frame": content["frame"], "corners": corners},
             torch.tensor(rebuilds_style),
             restyle(target["pixels"], rng),
             self.latents.draw(rng, target["frame"]) | {"frame": target["frame"]},
         )
 
-    def _lane(self, role: str) -> ImageLane:
-        shards, held = self.readers[role].shards, set(self.splits["held_out"])
-        counts, window = _training_counts(shards, held), self.recipe.adapter.shuffle_window
+    def _lane(self, role: str, withheld: Withheld) -> ImageLane:
+        shards, window = self.readers[role].shards, self.recipe.adapter.shuffle_window
         # Both roles share the cache, and a block of pairs may span two windows of each.
         shards.check_window(TRAIN, 2 * len(ROLES) * window)
-        stream = Stream(list(counts.values()), derive_seed(self.recipe.seed, role), window)
-        return ImageLane(shards, list(counts), stream, lambda meta: meta["sha256"] not in held)
+        square, seed = Buckets(self.recipe.resolution, 1), derive_seed(self.recipe.seed, role)
+        (lane,) = image_lanes(shards, withheld, square, seed, window)
+        return lane

@@ -1,7 +1,7 @@
 """The table of renderings, from which triplets are paired by key."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 from scadapter.configs.schema import ORIGINAL
@@ -24,37 +24,45 @@ class Triplet(NamedTuple):
 
 
 class Renderings:
-    """One group of shards, in all or some `looks`, without the `rejected` keys.
-
-    Each rendering is stored once.
-    """
+    """One group of shards, or those of its renderings that `keep` takes. Each is stored once."""
 
     def __init__(
         self,
         shards: Shards,
         group: str,
-        rejected: Collection[str] = (),
-        looks: Collection[str] = (),
+        keep: Callable[[Meta], bool] = lambda _: True,
+        medium: Callable[[Rendering], object] = lambda _: None,
     ) -> None:
-        rows = [
-            _as_rendering(place, meta)
-            for place, meta in shards.scan(shards.catalogue(group))
-            if meta["key"] not in rejected and (not looks or meta["style"] in looks)
-        ]
+        """A target takes its references from the renderings that have the same `medium`."""
+        samples = shards.scan(shards.catalogue(group))
+        rows = [_as_rendering(place, meta) for place, meta in samples if keep(meta)]
         self.rows = sorted(rows, key=lambda row: (row.content, row.style))
         self.contents = sorted({row.content for row in rows})
-        self._by_key = {(row.content, row.style): row for row in rows}
-        self._references: dict[str, list[Rendering]] = defaultdict(list)
+        self._by_key, self._medium = {(row.content, row.style): row for row in rows}, medium
+        self._references: dict[object, list[Rendering]] = defaultdict(list)
         for row in self.rows:
             if row.strength == 1:
-                self._references[row.style].append(row)
+                self._references[row.style, medium(row)].append(row)
+
+    @property
+    def targets(self) -> list[Rendering]:
+        """Those that can be a triplet's I_T: they are styled, and another image has their style.
+
+        An untouched image is none. Under another one as reference, it would teach the adapter to
+        leave a photo as it is when it is shown a painting.
+        """
+        return [
+            row
+            for row in self.rows
+            if row.style != ORIGINAL and len(self._candidates(row)) > (row.strength == 1)
+        ]
 
     def get(self, content: str, style: str) -> Rendering:
         return self._by_key[content, style]
 
     def reference(self, target: Rendering, draw: int) -> Rendering:
         """A different image in the same style, at full strength, or the model learns to copy."""
-        candidates = self._references[target.style]
+        candidates = self._candidates(target)
         chosen = candidates[draw % len(candidates)]
         if chosen.content == target.content:
             others = len(candidates) - 1
@@ -65,6 +73,9 @@ class Renderings:
         content = self.get(target.content, ORIGINAL)
         reference = self.reference(target, draw)
         return Triplet(content.place, reference.place, target.place, target.strength)
+
+    def _candidates(self, target: Rendering) -> list[Rendering]:
+        return self._references[target.style, self._medium(target)]
 
 
 def _as_rendering(place: Place, meta: Meta) -> Rendering:

@@ -26,11 +26,12 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Storage
 from scadapter.data import remote
 from scadapter.data.buckets import Buckets
+from scadapter.data.copies import as_array, perceptual_hash
 from scadapter.data.files import atomic, check_version, read_json, write_json
 from scadapter.data.images import decode_image
 
 VERSION = 1
-TRAIN, HELD_OUT, RENDERINGS = "train", "heldout", "renderings"
+TRAIN, HELD_OUT, RENDERINGS, CONTROLS = "train", "heldout", "renderings", "controls"
 Meta = dict[str, Any]  # Always has key, caption, width, height, full_width and full_height.
 
 
@@ -121,6 +122,19 @@ class Shards:
         for name in names:
             for row, meta in enumerate(self.read_index(name).samples):
                 yield Place(name, row), meta
+
+    def hashed_index(self, name: str) -> ShardIndex:
+        """With each image's `phash`. An index that lacks them gets them, and the tar stays."""
+        index = self.read_index(name)
+        lacking = {row: meta for row, meta in enumerate(index.samples) if "phash" not in meta}
+        for row, meta in lacking.items():
+            meta["phash"] = perceptual_hash(self.read(Place(name, row)).image())
+        if lacking:
+            write_json(self._index(name), vars(index), indent=None)
+        return index
+
+    def perceptual_hashes(self, name: str) -> np.ndarray:
+        return as_array(meta["phash"] for meta in self.hashed_index(name).samples)
 
     def read(self, place: Place) -> Record:
         index, spans = self._spans(place.shard)

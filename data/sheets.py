@@ -1,10 +1,13 @@
 """Contact sheets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageOps
 
+from scadapter.data.grouping import in_batches
+
 _LABEL = 20  # Pixels.
+_COLUMNS = 10
 
 
 def thumbnail_side(resolution: int) -> int:
@@ -29,6 +32,22 @@ def contact_sheet(
             if image:
                 corner = (gap + column * pitch, top + gap + row * pitch)
                 sheet.paste(ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS), corner)
+    return sheet
+
+
+def titled_sheet(groups: Mapping[str, Sequence[Image.Image]], side: int = 128) -> Image.Image:
+    """Each group of thumbnails under its title, in rows of ten. Empty groups are left out."""
+    parts = {
+        title: contact_sheet(in_batches(images, _COLUMNS), side=side)
+        for title, images in groups.items()
+        if images
+    }
+    height = sum(_LABEL + part.height for part in parts.values())
+    sheet, top = Image.new("RGB", (_COLUMNS * (side + 4) + 4, max(1, height)), "white"), 0
+    for title, part in parts.items():
+        ImageDraw.Draw(sheet).text((4, top + 5), title, "black", font_size=14)
+        sheet.paste(part, (0, top + _LABEL))
+        top += _LABEL + part.height
     return sheet
 
 

@@ -176,19 +176,23 @@ class Backbone:
         finally:
             self.pipe.unload_lora_weights()
 
-    def tokenize(self, prompts: Sequence[str]) -> Tokens:
-        """On the CPU, so that a loader's worker can do it."""
+    def tokenize(self, prompts: Sequence[str | None]) -> Tokens:
+        """On the CPU, so that a loader's worker can do it.
+
+        None is the absent negative prompt that guidance subtracts. As in diffusers, SDXL has zeros
+        for it. An empty string is encoded like any other.
+        """
         names = ("tokenizer", "tokenizer_2") if self.is_xl else ("tokenizer",)
         options = {"padding": "max_length", "truncation": True, "return_attention_mask": False}
         ids = []
         for tokenizer in (getattr(self.pipe, name) for name in names):
-            texts = list(prompts)
+            texts = [prompt or "" for prompt in prompts]
             if len(tokenizer) > tokenizer.vocab_size:  # A textual inversion may be several tokens.
                 texts = self.pipe.maybe_convert_prompt(texts, tokenizer)
             ids.append(torch.from_numpy(np.array(tokenizer(texts, **options).input_ids, np.int64)))
-        # SDXL was trained with zeros, not an encoded empty string, for "no prompt".
         zeroes = self.is_xl and self.pipe.config.force_zeros_for_empty_prompt
-        return Tokens(torch.stack(ids), torch.tensor([bool(p) or not zeroes for p in prompts]))
+        kept = [prompt is not None or not zeroes for prompt in prompts]
+        return Tokens(torch.stack(ids), torch.tensor(kept))
 
     @torch.no_grad()
     def encode_tokens(self, tokens: Tokens) -> Text:
@@ -201,7 +205,7 @@ class Backbone:
         joined = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], -1).to(self.dtype)
         return Text(joined * kept[:, None, None], second[0].to(self.dtype) * kept[:, None])
 
-    def encode_text(self, prompts: Sequence[str]) -> Text:
+    def encode_text(self, prompts: Sequence[str | None]) -> Text:
         return self.encode_tokens(self.tokenize(prompts))
 
     def compile_training(self, **options: Any) -> None:

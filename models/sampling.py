@@ -45,6 +45,7 @@ class Draw:
     scheduler: Any = None  # In place of the one that the settings name.
     progress: dict[str, Any] = field(default_factory=lambda: {"disable": True})  # For tqdm.
     options: dict[str, Any] = field(default_factory=dict)  # For the pipeline's call, as they are.
+    start: Tensor | None = None  # Pixels for img2img to start from, in place of `pixels`.
 
 
 def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
@@ -60,7 +61,7 @@ def make_scheduler(name: str, config: Any) -> Any:
 @torch.no_grad()
 def sample(backbone: Backbone, sampling: Sampling, draw: Draw) -> Tensor:
     """Pixels in fp32, unless `draw.options` asks for latents."""
-    negative = draw.negative or backbone.encode_text([""] * len(draw.pixels))
+    negative = draw.negative or backbone.encode_text([None] * len(draw.pixels))
     arguments = _arguments(backbone, sampling, draw, negative)
     parts: dict[str, Any] = {"add_watermarker": False} if backbone.is_xl else {}
     parts["scheduler"] = draw.scheduler or make_scheduler(
@@ -113,5 +114,5 @@ def _arguments(
         arguments["height"], arguments["width"] = draw.pixels.shape[-2:]
     else:  # diffusers takes int(steps * strength) steps, and fails on none.
         arguments["strength"] = min(1.0, max(draw.denoise, 1.001 / sampling.steps))
-        arguments["image"] = draw.pixels
+        arguments["image"] = draw.pixels if draw.start is None else draw.start
     return arguments | draw.options

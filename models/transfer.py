@@ -72,7 +72,7 @@ class Transfer:
                 generators,
                 None if preset.start == "noise" else preset.denoise,
                 steering or self.steer(rows, preset.guidance > 1),
-                backbone.encode_text([row.negative_prompt for row in rows]),
+                backbone.encode_text([row.negative_prompt or None for row in rows]),
                 self.scheduler,
                 self.progress,
                 options,

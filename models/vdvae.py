@@ -148,6 +148,27 @@ class Vdvae(nn.Module):
         first = zip(range(count), self.layers(pixels), strict=False)
         return [layer.posterior.chunk(2, 1)[0].float() for _, layer in first]
 
+    def two_scales(self, pixels: Tensor, corners: Tensor, count: int) -> list[Tensor]:
+        """`count` layers of the whole picture, and then as many of crops at full scale.
+
+        Shrunk to the network's size, a large picture holds no brushwork. `corners` (B, crops, 2)
+        places each crop, from 0 to 1 along both axes. A layer holds its crops side by side. No more
+        crops are taken than fit into the picture.
+        """
+        side, (batch, _, *size) = self.decoder.sides[-1], pixels.shape
+        whole = self(pixels, count)
+        if min(size) <= side:
+            return whole
+        corners = corners[:, : (size[0] // side) * (size[1] // side)]
+        steps = torch.arange(side, device=pixels.device)
+        rows, columns = (
+            (corners[..., axis, None] * (size[axis] - side + 1)).long() + steps for axis in (0, 1)
+        )
+        images = torch.arange(batch, device=pixels.device).view(-1, 1, 1, 1)
+        crops = pixels.movedim(1, -1)[images, rows[..., None], columns[..., None, :]]
+        layers = self(crops.flatten(0, 1).movedim(-1, 1), count)
+        return whole + [torch.cat(one.unflatten(0, (batch, -1)).unbind(1), -1) for one in layers]
+
 
 def load_vdvae(path: Path) -> Vdvae:
     """OpenAI's ImageNet 64 checkpoint, or a .safetensors file that states its `architecture`."""

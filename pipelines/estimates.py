@@ -14,6 +14,7 @@ from scadapter.configs.recipe import Recipe
 from scadapter.configs.schema import Sampling
 from scadapter.models import hub
 from scadapter.models.adapter import Adapter
+from scadapter.pipelines.stages.calibration import CALIBRATION_IMAGES
 
 PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
 _JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
@@ -32,6 +33,7 @@ class UnitCosts(NamedTuple):
     clip: float = 0  # These three are for methods that train on triplets.
     cached_view_bytes: int = 0
     trained_parameters: int = 0
+    has_twins: bool = True  # Whether the empty prompt equals the negative one. Not on SDXL.
 
     @property
     def encoding(self) -> float:
@@ -81,6 +83,7 @@ def measure_models(recipe: Recipe) -> UnitCosts:
             _count(lambda: visual(torch.zeros(1, 3, *visual.image_size))),
             2 * 2 * latents.numel() + 2 * 4 * vision.get("width", embedding),
             sum(weight.numel() for weight in adapter.parameters()),
+            has_twins=added is None,
         )
 
 
@@ -111,6 +114,7 @@ def stage_costs(
     styles, renderings = recipe.styles.values(), contents * len(recipe.looks)
     picture = _picture_bytes(recipe)
     trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
+    controls = min(contents, CALIBRATION_IMAGES) * (recipe.triplets.keep.min_style is None)
     steps = recipe.triplets.sampling.model_copy(update={"steps": PLAIN_STEPS} if plain else {})
     rendering = sum(
         sampling_cost(unit, steps, style.denoise or recipe.triplets.denoise) + unit.encoding
@@ -126,7 +130,7 @@ def stage_costs(
     return {
         "curate": Cost(contents * unit.clip * picks.zero_shot, images * picture * _TYPICAL_ASPECT),
         "loras": Cost(trained * recipe.loras.steps * recipe.loras.batch_size * unit.training, 0),
-        "triplets": Cost(contents * rendering, renderings * picture),
+        "triplets": Cost((contents + controls) * rendering, renderings * picture),
         "encode": Cost(cached * unit.encoding, cached * (unit.cached_view_bytes + _RECORD_BYTES)),
         "extractor": Cost(plain * renderings * unit.clip * (1 + PLAIN_EPOCHS), 0),
         "adapter": Cost(
@@ -134,7 +138,8 @@ def stage_costs(
         ),
         "export": Cost(0, 4 * unit.trained_parameters),
         "evaluate": Cost(
-            results * sampling_cost(unit, preset, twins=not plain), results * 3 * picture
+            results * sampling_cost(unit, preset, twins=unit.has_twins and not plain),
+            results * 3 * picture,
         ),
     }
 

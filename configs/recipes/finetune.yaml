@@ -7,7 +7,7 @@
 curate:
   held_out: 8
   limit: 20000
-  picks: {photos: 200, paintings: 50, zero_shot: false}
+  picks: {photos: 200, paintings: 50}
 loras: {steps: 500}
 adapter:
   init: null

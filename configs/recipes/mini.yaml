@@ -1,11 +1,13 @@
-# The paper's method on the stand-in, for questions of quality without a GPU. Give it a thousand
-# photos and paintings or so: curate.source=FOLDER.
+# The paper's method on the stand-in, with a real CLIP, for questions of quality without a GPU.
+# Give it a thousand photos and paintings or so: curate.source=FOLDER.
 extends: demo
 resolution: 96
+models: {clip: timm/vit_base_patch32_clip_224.openai}
 styles: mini
 curate:
   held_out: 64
-  picks: {photos: 240}
+  picks: {photos: 160, paintings: 80, zero_shot: true}
+encode: {views: 1}
 adapter:
   steps: 400
   rendering_share: 0

@@ -4,7 +4,6 @@ abstract:
   prompt: an abstract painting, bold shapes and fields of colour
   keywords: [abstract painting, abstract art, abstract composition]
   denoise: 0.85
-  min_structure: 0.15
 anime:
   prompt: an anime illustration, clean outlines and cel shading
   keywords: [anime, manga]
@@ -12,14 +11,12 @@ cubism:
   prompt: a cubist painting, fragmented geometric planes
   keywords: [cubist, cubism]
   denoise: 0.85
-  min_structure: 0.15
 impressionism:
   prompt: an impressionist painting, broken brushwork and dappled light
   keywords: [impressionist, impressionism, impressionistic, monet, renoir, pissarro, sisley]
 modern-art:
   prompt: a modern art painting, flat vivid colour and simplified forms
   keywords: [modern art, modernist, expressionist, fauvist, kandinsky, matisse, klee]
-  min_structure: 0.2
 paint:
   prompt: an oil painting, thick visible brushstrokes
   keywords: [oil painting, oil on canvas]

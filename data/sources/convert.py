@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from scadapter.configs.schema import Curate
 from scadapter.data.captions import word_pattern
+from scadapter.data.copies import perceptual_hash
 from scadapter.data.images import BadSampleError, decode_image, to_jpeg
 from scadapter.data.shards import Record
 from scadapter.data.sources.entries import CREDITS, MAX_CAPTION, Entry, size_complaint
@@ -89,6 +90,7 @@ def _convert(
         "full_width": full_width,
         "full_height": full_height,
         "sha256": hashlib.sha256(content).hexdigest(),
+        "phash": perceptual_hash(image),
     }
     meta |= {name: entry.fields[name] for name in CREDITS if entry.fields.get(name) is not None}
     return Record(meta, "jpg", to_jpeg(image))

@@ -2,24 +2,24 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normalize
+from torch.nn.functional import adaptive_avg_pool2d, normalize
 from torchvision.transforms.v2.functional import gaussian_blur, rgb_to_grayscale
 lazy from sklearn.metrics import calinski_harabasz_score, silhouette_score
 
+EDGE_SIDE = 64  # Edges are taken at this size, where brushwork averages out.
+
 
 def structure_similarity(first: Tensor, second: Tensor) -> Tensor:
-    """The correlation of two images' edge maps, for (B, 3, H, W): 1 if alike, 0 if unrelated.
+    """The correlation of two images' edge maps, for (B, 3, H, W): 1 if alike, 0 if unrelated."""
+    return (edge_maps(first) * edge_maps(second)).sum(1)
 
-    Edges are taken at 64 px, where brushwork averages out, and neither colour nor contrast counts.
-    """
 
-    def edges(pixels: Tensor) -> Tensor:
-        grey = adaptive_avg_pool2d(rgb_to_grayscale(pixels), min(64, *pixels.shape[-2:]))
-        strength = torch.hypot(*torch.gradient(grey, dim=(-2, -1)))
-        strength = gaussian_blur(strength, [3, 3]).flatten(1)
-        return strength - strength.mean(1, keepdim=True)
-
-    return cosine_similarity(edges(first), edges(second))
+def edge_maps(pixels: Tensor) -> Tensor:
+    """Centred unit vectors (B, cells), in which neither colour nor contrast counts."""
+    grey = adaptive_avg_pool2d(rgb_to_grayscale(pixels), min(EDGE_SIDE, *pixels.shape[-2:]))
+    strength = torch.hypot(*torch.gradient(grey, dim=(-2, -1)))
+    strength = gaussian_blur(strength, [3, 3]).flatten(1)
+    return normalize(strength - strength.mean(1, keepdim=True), dim=1)
 
 
 def nearest_look(result: Tensor, renderings: Tensor) -> int:

@@ -12,7 +12,7 @@ from scadapter.pipelines.running.records import read_counts
 _EXTRACTOR_SCORES = {
     "silhouette_style": "Cosine silhouette of S(I) by style, on held-out renderings.",
     "silhouette_clip": "The same for the raw embedding.",
-    "retrieval_content": "Share of restyled held-out images that C(I) matches to their original.",
+    "retrieval_content": "Share of restyled held-out images whose original C(I) finds among {:,}.",
     "retrieval_clip": "The same for the raw embedding.",
 }
 
@@ -40,8 +40,11 @@ def score_held_out(context: Context, protocol: HeldOutLooks) -> dict[str, Score]
             structures, "Correlation of the edge maps of result and content. Noise scores 0."
         ),
     }
-    measured, renderings = read_counts(context.run, "extractor")["held_out"], protocol.renderings
+    counts, renderings = read_counts(context.run, "extractor"), protocol.renderings
+    gallery = counts.get("gallery", len(renderings.contents))
     for key, method in _EXTRACTOR_SCORES.items():
         count = len(renderings.rows) - len(renderings.contents) * key.startswith("retrieval")
-        scores[key] = score(measured[key], None, count, "held-out renderings", method)
+        scores[key] = score(
+            counts["held_out"][key], None, count, "held-out renderings", method.format(gallery)
+        )
     return scores

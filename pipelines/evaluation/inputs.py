@@ -23,6 +23,13 @@ def check_protocols(settings: Evaluate) -> None:
         labelled(settings.clusters)
 
 
+def protocol_images(settings: Evaluate) -> list[Path]:
+    """Every image that the protocols score a run on."""
+    grids = [plan_grid(one, Path(name).absolute()) for name, one in settings.protocols.items()]
+    classified = labelled(settings.clusters) if settings.clusters else {}
+    return [*[*(grid.contents + grid.styles) for grid in grids], *classified]
+
+
 def plan_grid(folders: Folders, results: Path) -> Grid:
     content, style = (local_path(given) or Path(given) for _, given in folders)
     return Grid.planned(content, style, results, MAX_PAIRS)

@@ -1,12 +1,10 @@
 """The plain IP-Adapter baseline, on the very samples that SCAdapter would have denoised.
 
-Each is rebuilt from its own embedding. Where SCAdapter has a triplet, this has its rendering.
+Each is rebuilt from its own embedding. Where SCAdapter has a triplet, this has its rendering, at
+the same weight.
 """
 
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from scadapter.configs.recipe import Recipe
 from scadapter.models.baselines.ip_adapter import IPAdapter
@@ -23,6 +21,3 @@ class Module(scadapter.Module):
         return scadapter.Pass(
             vanilla, triplets and triplets._replace(content=None, references=None)
         )
-
-    def total(self, losses: dict[str, Tensor]) -> Tensor:
-        return torch.stack(list(losses.values())).mean()

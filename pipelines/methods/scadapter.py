@@ -9,6 +9,7 @@ from torch import Tensor
 from scadapter.configs.recipe import Recipe
 from scadapter.data.batches import Batch, Batches, LatentShape
 from scadapter.data.cache import Reader
+from scadapter.data.dropout import Dropout
 from scadapter.data.renderings import Renderings
 from scadapter.data.schedule import Schedule
 from scadapter.data.shards import HELD_OUT
@@ -20,6 +21,7 @@ from scadapter.pipelines.encoders import Encoders
 from scadapter.pipelines.methods.scadapter_objective import Frozen
 from scadapter.pipelines.methods.scadapter_validation import Validation
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.split import read_withheld
 from scadapter.pipelines.stages.encode import run_views
 from scadapter.pipelines.stages.extractor import read_extractors
 from scadapter.pipelines.stages.screening import training_renderings
@@ -46,16 +48,16 @@ class Module(MethodModule):
         self.frozen, self.batches = frozen, _batches(context, frozen)
         self.schedule = Schedule(
             self.batches.images.shards,
+            read_withheld(context.folder).images["curate"],
             self.batches.renderings,
             context.buckets,
             self.settings,
             context.recipe.training_seed,
         )
-        no_drops = dict.fromkeys(("drop_text", "drop_content", "drop_style"), 0.0)
         held_out = replace(
             self.batches,
             renderings=Renderings(self.batches.styled.shards, HELD_OUT),
-            settings=self.settings.model_copy(update=no_drops),
+            dropout=Dropout(),
         )
         self.validation = Validation(context, frozen, held_out)
 
@@ -111,4 +113,5 @@ def _batches(context: Context, frozen: Frozen) -> Batches:
     images, styled = (Reader(context.shards(stage), views) for stage in stages)
     renderings = training_renderings(context, styled.shards)
     shape = LatentShape(*frozen.backbone.latent_shape)
-    return Batches(images, styled, renderings, shape, settings, frozen.backbone.tokenize)
+    dropout, words = Dropout.in_training(settings), context.recipe.style_words
+    return Batches(images, styled, renderings, shape, dropout, words, frozen.backbone.tokenize)

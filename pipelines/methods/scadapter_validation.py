@@ -26,10 +26,10 @@ class Validation:
     def __init__(self, context: Context, frozen: Frozen, batches: Batches) -> None:
         """`batches` is over the held-out renderings, with no drops."""
         self.context, self.frozen, self.batches = context, frozen, batches
-        rows = batches.renderings.rows
-        order = derive_rng(context.recipe.seed, "validation").permutation(len(rows))
+        rows, targets = batches.renderings.rows, batches.renderings.targets
+        order = derive_rng(context.recipe.seed, "validation").permutation(len(targets))
         self.plain = [row for row in rows if row.style == ORIGINAL][:_MAX_SAMPLES]
-        self.styled = [rows[number] for number in order[:_MAX_SAMPLES]]
+        self.styled = [targets[number] for number in order[:_MAX_SAMPLES]]
 
     def losses(self, adapter: PromptAdapter) -> dict[str, float]:
         """Every rank must call this."""

@@ -65,8 +65,11 @@ class Objective:
         return self.backbone.decode(predict_clean(self.backbone, noised, as_kwargs(residuals)))
 
     def on_latents(self, output: Tensor, batch: PairBatch) -> dict[str, Tensor]:
-        ours = self.vdvae(output, self.settings.layers)
-        given = self.vdvae(torch.cat([batch.content, batch.style]), self.settings.layers)
+        """The output and the content are cropped alike, so that Eq. 6 compares the same places."""
+        corners, layers = batch.draws["corners"], self.settings.layers
+        ours = self.vdvae.two_scales(output, corners, layers)
+        both = torch.cat([batch.content, batch.style])
+        given = self.vdvae.two_scales(both, corners.repeat(2, 1, 1), layers)
         content, style = zip(*(layer.chunk(2) for layer in given), strict=True)
         return {
             "content": terms.content_loss(ours, content),
@@ -98,7 +101,7 @@ class Module(PairModule):
         backbone = context.load_backbone()
         objective = Objective(context, backbone)
         adapter = Conditioner(backbone.pipe, objective.encoder.features.scales, objective.settings)
-        module = cls(context, backbone, adapter, objective.encoder)
+        module = cls(context, backbone, adapter.to(backbone.device), objective.encoder)
         module.objective, first = objective, module.load(0, range(_CALIBRATION))
         pixels = torch.cat([first.content, first.style]).to(backbone.device)
         maps = objective.encoder.features(pixels)

@@ -38,6 +38,7 @@ class Stage:
     models: tuple[str, ...] = ()  # The frozen models that it loads.
     unaffected_by: tuple[str, ...] = ()
     revisable: tuple[str, ...] = ()  # A change to these keeps the stage's work, and goes on.
+    trains: bool = False  # If so, it is first told which images it must not see.
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         keys = [key for stage in select_stages(recipe, until=self.name) for key in stage.keys]
@@ -76,10 +77,11 @@ _DATA: dict[Data, tuple[Stage, ...]] = {
             ("models.backbone", "models.vae", "styles", "loras"),
             _DIFFUSION,
             unaffected_by=(*_FILTER, *_RENDERING),
+            trains=True,
         ),
         Stage("triplets", "split", ("models", "triplets"), _SAMPLING, revisable=_FILTER),
         Stage("encode", "split", ("encode",), _DIFFUSION, unaffected_by=_FILTER),
-        Stage("extractor", "single", ("extractor", "adapter.init")),
+        Stage("extractor", "single", ("extractor", "adapter.init"), trains=True),
     ),
     "pairs": (Stage("pairs", "split", ("pairs",), revisable=(*_PICKING, *_SPLITTING)),),
 }
@@ -90,6 +92,7 @@ ADAPTER = Stage(
     (*_STYLIZING, "vdvae"),
     unaffected_by=_TESTING,
     revisable=("adapter.steps",),
+    trains=True,
 )
 EXPORT = Stage("export", "single", ("sampling", "presets"), _STYLIZING, _TESTING)
 EVALUATE = Stage("evaluate", "split", ("evaluate",), _STYLIZING, revisable=_SCORING)

@@ -20,11 +20,13 @@ from scadapter.configs.recipe import Recipe
 from scadapter.data.files import check_version, read_json, write_json
 from scadapter.pipelines.running.graph import Stage, stages_of
 from scadapter.pipelines.running.inputs import needed_models
+from scadapter.pipelines.running.migration import migrate_settings
 from scadapter.pipelines.running.signatures import signatures
 
-VERSION = 1
+VERSION = 2
 SETTINGS, MANIFEST, ERROR = "settings.json", "manifest.json", "error.txt"
-_NOT_WORK = {SETTINGS, ERROR, "progress", "plan.json", "plan.parquet", "metrics.csv"}
+WITHHELD = "withheld.json"
+_NOT_WORK = {SETTINGS, ERROR, WITHHELD, "progress", "plan.json", "plan.parquet", "metrics.csv"}
 _LIBRARIES = ("scadapter", "torch", "diffusers", "transformers", "open_clip_torch", "lightning")
 
 # stale: made under other settings.  outgrown: made from fewer steps than the adapter now has.
@@ -46,8 +48,8 @@ class Standing:
         """Record the settings, and return an id that stays the same across restarts."""
         path = self.folder / SETTINGS
         earlier = read_json(path) if path.exists() else {}
-        record = {"version": VERSION, "id": uuid.uuid4().hex[:12], "started": time.time()} | earlier
-        record |= {"settings": self.settings, "inputs": self.inputs}
+        record = {"id": uuid.uuid4().hex[:12], "started": time.time()} | earlier
+        record |= {"version": VERSION, "settings": self.settings, "inputs": self.inputs}
         (self.folder / MANIFEST).unlink(missing_ok=True)
         if record != earlier:
             write_json(path, record)
@@ -91,6 +93,12 @@ def survey(recipe: Recipe, run: Path, examined: Collection[Stage] | None = None)
     return standings
 
 
+def is_source_in_use(recipe: Recipe, run: Path) -> bool:
+    """Whether the first stage after those that curate the sources has begun."""
+    user = next(stage for stage in stages_of(recipe) if stage.name not in recipe.sources)
+    return (run / user.name / SETTINGS).exists()
+
+
 def read_counts(run: Path, stage: str) -> dict[str, Any]:
     return read_json(run / stage / MANIFEST)["counts"]
 
@@ -124,7 +132,7 @@ def _read_record(folder: Path) -> dict[str, Any] | None:
 def _compare(
     standing: Standing, record: dict[str, Any], inputs: dict[str, str], recipe: Recipe
 ) -> None:
-    old, new = record["settings"], standing.settings
+    old, new = migrate_settings(record, recipe), standing.settings
     changes = {
         key: f"{_shown(old, key)} then, {_shown(new, key)} now"
         for key in new | old

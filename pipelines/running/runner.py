@@ -23,6 +23,7 @@ from scadapter.pipelines.running.locks import lock
 from scadapter.pipelines.running.records import ERROR, SETTINGS, Standing, refuse_stale, survey
 from scadapter.pipelines.running.team import Team
 from scadapter.pipelines.training.layout import split_batch
+lazy from scadapter.pipelines.running.split import withhold
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +136,9 @@ def _run_stage(job: Job, standing: Standing, team: Team) -> None:
         context.tracker.start(job.recipe, job.run, wandb_group(job.run), stage.name, run_id)
     team.barrier()
     with _recording_failure(context):
+        with _stopping_together(context):
+            if stage.trains and team.leads:
+                withhold(context)
         with _stopping_together(context):
             if stage.kind != "single":
                 module.work(context)

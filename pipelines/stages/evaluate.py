@@ -28,12 +28,14 @@ from scadapter.pipelines.evaluation.stylers import make_styler, run_pipeline
 from scadapter.pipelines.evaluation.timing import time_styler
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.records import MANIFEST
+from scadapter.pipelines.running.split import refuse_trained_protocols
 
 log = logging.getLogger(__name__)
 _NOTES = "scored"
 
 
 def work(context: Context) -> None:
+    refuse_trained_protocols(context)
     styler = functools.cache(lambda: make_styler(context, run_pipeline(context)))
     units = [(one, row) for one in protocols_of(context) for row in range(len(one.contents))]
 

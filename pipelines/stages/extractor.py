@@ -1,5 +1,7 @@
 """Fine-tune the grayscale CLIP projector, which gives the content and style extractors."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import lightning
@@ -15,9 +17,9 @@ from scadapter.configs.schema import ORIGINAL, Extractor
 from scadapter.data.cache import unpack
 from scadapter.data.files import write_bytes
 from scadapter.data.grouping import in_batches
-from scadapter.data.renderings import Rendering, Renderings
+from scadapter.data.renderings import Renderings
 from scadapter.data.seeds import derive_rng
-from scadapter.data.shards import HELD_OUT, Shards
+from scadapter.data.shards import HELD_OUT, TRAIN, Place, Shards
 from scadapter.models import export
 from scadapter.models.backbone import loading
 from scadapter.models.extractors import PROJECTOR as EXPORTED
@@ -26,12 +28,15 @@ from scadapter.models.metrics.plain import retrieval_rate, silhouette
 from scadapter.models.ridge import Moments, projector_loss
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.split import read_withheld
 from scadapter.pipelines.stages.encode import PROJECTOR
+from scadapter.pipelines.stages.picks import read_kinds
 from scadapter.pipelines.stages.screening import training_renderings
 from scadapter.pipelines.trainers import Loader, Trainer
 
 WEIGHTS = "projectors.safetensors"
 _TUNING_SHARE = 5  # One content in this many is set aside to choose the ridge weight.
+_DISTRACTORS = 5000  # At most, in the gallery of the retrieval score.
 
 
 class Pairs(NamedTuple):
@@ -56,10 +61,23 @@ def finish(context: Context) -> dict[str, Any]:
     tuned, counts = _inherited(context, pretrained) or _fitted(context, cache, pretrained)
     write_bytes(context.folder / WEIGHTS, save({"pretrained": pretrained, "tuned": tuned}))
     held_out = Renderings(cache, HELD_OUT)
-    features = _read_features(context, cache, held_out.rows)
+    features = _read_features(context, cache, [row.place for row in held_out.rows])
     centres = Features(*(part[:, 0] for part in features))
     extractors = Extractors(pretrained, tuned, settings.content)
-    return counts | {"held_out": score(extractors, held_out, centres)}
+    others = _distractors(context, cache)
+    gallery = len(held_out.contents) + len(others.colour)
+    return counts | {"gallery": gallery, "held_out": score(extractors, held_out, centres, others)}
+
+
+def _distractors(context: Context, cache: Shards) -> Features:
+    """Source images that the projector was not fitted on. A small gallery is too easy."""
+    places: list[Place] = []
+    if context.recipe.encode.training_set:
+        without = read_kinds(context.run).keys() | read_withheld(context.folder).keys_in("curate")
+        samples = cache.scan(cache.catalogue(TRAIN))
+        others = (place for place, meta in samples if meta["key"] not in without)
+        places = list(itertools.islice(others, _DISTRACTORS))
+    return Features(*(part[:, 0] for part in _read_features(context, cache, places)))
 
 
 def _inherited(context: Context, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
@@ -79,7 +97,7 @@ def _inherited(context: Context, pretrained: Tensor) -> tuple[Tensor, dict[str, 
 
 def _fitted(context: Context, cache: Shards, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]]:
     settings, renderings = context.recipe.extractor, training_renderings(context, cache)
-    features = _read_features(context, cache, renderings.rows)
+    features = _read_features(context, cache, [row.place for row in renderings.rows])
     if settings.content == "colour":
         features = features._replace(grey=features.colour)
     pairs = make_pairs(renderings, features, pretrained)
@@ -166,30 +184,42 @@ def fit_projector(context: Context, module: ExtractorModule, pairs: Pairs) -> Te
     return module.projector.detach().cpu()
 
 
-def score(extractors: Extractors, renderings: Renderings, features: Features) -> dict[str, float]:
+def score(
+    extractors: Extractors, renderings: Renderings, features: Features, distractors: Features
+) -> dict[str, float]:
     """Whether S tells styles apart, and C finds a restyled image, better than CLIP does."""
     styles = sorted({row.style for row in renderings.rows})
     labels = torch.tensor([styles.index(row.style) for row in renderings.rows])
     plain = labels == styles.index(ORIGINAL)
     answers = torch.tensor([renderings.contents.index(row.content) for row in renderings.rows])
-    raw, content = extractors.embedding(features), extractors.content(features)
+
+    def retrieval(embed: Callable[[Features], Tensor]) -> float:
+        vectors = embed(features)
+        gallery = torch.cat([vectors[plain], embed(distractors)])
+        return retrieval_rate(vectors[~plain], gallery, answers[~plain])
+
     return {
-        "silhouette_clip": silhouette(raw, labels),
+        "silhouette_clip": silhouette(extractors.embedding(features), labels),
         "silhouette_style": silhouette(extractors.style(features), labels),
-        "retrieval_clip": retrieval_rate(raw[~plain], raw[plain], answers[~plain]),
-        "retrieval_content": retrieval_rate(content[~plain], content[plain], answers[~plain]),
+        "retrieval_clip": retrieval(extractors.embedding),
+        "retrieval_content": retrieval(extractors.content),
     }
 
 
-def _read_features(context: Context, cache: Shards, rows: list[Rendering]) -> Features:
-    """(rows, views, width). They are read in the order of the shards."""
+def _read_features(context: Context, cache: Shards, places: list[Place]) -> Features:
+    """(places, views, width). They are read in the order of the shards."""
+
+    def read(place: Place) -> Tensor:
+        record = unpack(cache.read(place))
+        return torch.stack([record["colour"], record["grey"]])
 
     def load(numbers: list[int]) -> tuple[list[int], Tensor]:
-        records = [unpack(cache.read(rows[number].place)) for number in numbers]
-        return numbers, torch.stack([torch.stack([r["colour"], r["grey"]]) for r in records])
+        return numbers, torch.stack([read(places[number]) for number in numbers])
 
-    order = sorted(range(len(rows)), key=lambda number: rows[number].place)
-    features = torch.empty(len(rows), *load([0])[1].shape[1:])
+    order = sorted(range(len(places)), key=places.__getitem__)
+    features = torch.empty(
+        len(places), *read(Place(next(iter(cache.catalogue(HELD_OUT))), 0)).shape
+    )
     for numbers, values in Loader(context, in_batches(order, 256), load):
         stopping.check()
         features[numbers] = values

@@ -5,22 +5,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from scadapter.configs.errors import UserError
 from scadapter.configs.schema import Curate
 from scadapter.data.files import write_csv
-from scadapter.data.shards import HELD_OUT, TRAIN, Place, Record, Shards
+from scadapter.data.shards import HELD_OUT, TRAIN, Record, Shards
 from scadapter.data.sources.convert import Skipped, convert_all
 from scadapter.data.sources.mirror import CUT, MISSING
 from scadapter.data.sources.source import Plan
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.locks import lock
+from scadapter.pipelines.running.split import HASHES
+from scadapter.pipelines.stages.deduplication import hold_out_and_deduplicate
 
 log = logging.getLogger(__name__)
 _ENOUGH_TO_JUDGE = 50  # Fewer images say little about a shard's failure rate.
-_DUPLICATE = "an exact duplicate"
 
 
 def work(context: Context) -> None:
@@ -37,7 +36,8 @@ def finish(context: Context) -> dict[str, Any]:
     settings, shards = context.recipe.sources[context.stage], context.shards()
     plan = Plan(context.folder, settings)
     names = list(map(_name, range(plan.shards)))
-    _hold_out_and_deduplicate(shards, names, settings, _list_skipped(context, names))
+    (context.folder / HASHES).unlink(missing_ok=True)
+    hold_out_and_deduplicate(context, names, _list_skipped(context, names))
     reasons = _list_skipped(context, names)
     shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
     if damaged := reasons[CUT] + reasons[MISSING]:
@@ -127,57 +127,3 @@ def _list_skipped(context: Context, names: list[str]) -> Counter[str]:
             shards.forget(name)
         raise
     return Counter(entry.reason for entry in skipped)
-
-
-def _hold_out_and_deduplicate(
-    shards: Shards, names: list[str], settings: Curate, reasons: Counter[str]
-) -> None:
-    """Move the smallest keys to the held-out shard, and drop all but the first of equal files.
-
-    No seed enters, so runs with different seeds are scored on the same images. Only the shards
-    that lose a sample are written again, and an interrupted pass may be repeated.
-    """
-    held = [HELD_OUT] if shards.is_written(HELD_OUT) else []
-    order = [*held, *names]
-    tables = [_keys_and_hashes(shards, name) for name in order]
-    starts = np.cumsum([0, *map(len, tables)])
-    keys, hashes = np.concatenate(tables).T
-    kept = np.zeros(len(keys), bool)
-    kept[np.unique(hashes, return_index=True)[1]] = True
-    if kept.sum() < settings.held_out + 2:
-        cause = f" Most were skipped as: {reasons.most_common(1)[0][0]}." if reasons else ""
-        raise UserError(
-            f"{settings.source} gave {kept.sum()} usable images, and {settings.held_out + 2} are "
-            f"needed: {settings.SECTION}.held_out (at least 2), and 2 to train on.{cause}"
-        )
-    if not held:
-        rows = np.flatnonzero(kept)
-        rows = rows[np.argsort(keys[rows], kind="stable")[: settings.held_out]]
-        owners = np.searchsorted(starts, rows, side="right") - 1
-        places = [
-            Place(order[n], int(row - starts[n])) for n, row in zip(owners, rows, strict=True)
-        ]
-        shards.write(HELD_OUT, map(shards.read, places))
-    is_held = np.isin(keys, _keys_and_hashes(shards, HELD_OUT)[:, 0])
-    for number, name in list(enumerate(order))[len(held) :]:
-        span = slice(starts[number], starts[number + 1])
-        if (is_held[span] | ~kept[span]).any():
-            stopping.check()
-            _rewrite(shards, name, is_held[span], ~kept[span] & ~is_held[span])
-
-
-def _keys_and_hashes(shards: Shards, name: str) -> np.ndarray:
-    samples = shards.read_index(name).samples
-    rows = [(int(meta["key"], 16), int(meta["sha256"][:16], 16)) for meta in samples]
-    return np.array(rows, np.uint64).reshape(-1, 2)
-
-
-def _rewrite(shards: Shards, name: str, is_held: np.ndarray, is_duplicate: np.ndarray) -> None:
-    index = shards.read_index(name)
-    duplicates = (index.samples[row]["name"] for row in np.flatnonzero(is_duplicate))
-    notes = {
-        "skipped": [*index.notes["skipped"], *(Skipped(n, _DUPLICATE, False) for n in duplicates)],
-        "held_out": index.notes.get("held_out", 0) + int(is_held.sum()),
-    }
-    places = (Place(name, int(row)) for row in np.flatnonzero(~is_held & ~is_duplicate))
-    shards.write(name, map(shards.read, places), notes)

@@ -8,6 +8,7 @@ from scadapter.data.files import atomic, remove, write_json
 from scadapter.data.pairs import ROLES, SPLITS, make_splits
 from scadapter.data.shards import HELD_OUT, Place
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.split import find_withheld
 from scadapter.pipelines.stages import ingest
 
 work = ingest.work
@@ -20,7 +21,7 @@ def testing_folders(run: Path) -> Folders:
 
 def finish(context: Context) -> dict[str, Any]:
     counts, shards = ingest.finish(context), {r: context.shards(s) for r, s in ROLES.items()}
-    splits = make_splits(shards, context.recipe)
+    splits = make_splits(shards, find_withheld(context).images, context.recipe)
     write_json(context.folder / SPLITS, splits, indent=None)
     for role, location in testing_folders(context.run):
         remove(Path(location))

@@ -1,30 +1,37 @@
-"""Render each picked and held-out image in each style, and score every rendering."""
+"""Render each picked and held-out image in each style, and score every rendering.
+
+Some picks are also rendered as controls, which show what the renderer does without the style.
+"""
 
 import contextlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from scadapter.configs.schema import ORIGINAL
 from scadapter.data.captions import subject
+from scadapter.data.files import atomic
 from scadapter.data.filters import FILTERS
 from scadapter.data.grouping import in_batches
 from scadapter.data.images import to_jpeg
 from scadapter.data.pixels import to_image, to_tensor
 from scadapter.data.seeds import derive_rng, derive_seed
-from scadapter.data.shards import HELD_OUT, RENDERINGS, Meta, Place, Record, bucket_name
+from scadapter.data.shards import CONTROLS, HELD_OUT, RENDERINGS, Meta, Place, Record, bucket_name
 from scadapter.data.views import Views
-from scadapter.models.backbone import Backbone
+from scadapter.models.backbone import Backbone, Text
 from scadapter.models.extractors import Clip
 from scadapter.models.metrics.plain import structure_similarity
+from scadapter.models.palette import towards_palette
 from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.stages.loras import read_style, style_prompt
+from scadapter.pipelines.stages.calibration import CALIBRATION_IMAGES
+from scadapter.pipelines.stages.loras import PreparedStyle, read_style, style_prompt
 from scadapter.pipelines.stages.picks import read_picks
-from scadapter.pipelines.stages.screening import screen
+from scadapter.pipelines.stages.screening import screen, shifts_path
 from scadapter.pipelines.trainers import Predictor
 
 
@@ -40,33 +47,46 @@ class Unit(NamedTuple):
 def work(context: Context) -> None:
     shards, renderer = context.shards(), Renderer(context)
     for unit in context.pending(_units(context), lambda u: shards.is_written(u.name), "shards"):
-        shards.write(unit.name, renderer.render(unit))
+        records = renderer.render(unit)
+        if renderer.shifts:
+            with atomic(shifts_path(context.folder, unit.name)) as partial:
+                np.save(partial, np.stack([renderer.shifts[one.meta["key"]] for one in records]))
+        shards.write(unit.name, records)
 
 
 def finish(context: Context) -> dict[str, Any]:
-    units = _units(context)
-    groups = {g: [unit.name for unit in units if unit.group == g] for g in (RENDERINGS, HELD_OUT)}
-    context.shards().write_catalogue(groups, context.buckets)
+    units, groups = _units(context), (RENDERINGS, HELD_OUT, CONTROLS)
+    names = {group: [unit.name for unit in units if unit.group == group] for group in groups}
+    context.shards().write_catalogue(names, context.buckets)
     return screen(context)
 
 
 def _units(context: Context) -> list[Unit]:
-    source = context.shards("curate")
-    groups = {RENDERINGS: read_picks(context), HELD_OUT: list(source.scan([HELD_OUT]))}
+    recipe, picks = context.recipe, read_picks(context)
+    measured = [name for name, style in recipe.styles.items() if not style.filter]
+    groups = {
+        RENDERINGS: (recipe.looks, picks),
+        HELD_OUT: (recipe.looks, list(context.shards("curate").scan([HELD_OUT]))),
+        CONTROLS: (
+            measured if recipe.triplets.keep.min_style is None else [],
+            picks[:CALIBRATION_IMAGES],
+        ),
+    }
     return [
         Unit(f"{group}-{style}-{number:04d}", group, style, samples)
-        for group, members in groups.items()
-        for style in context.recipe.looks
-        for number, samples in enumerate(in_batches(members, context.recipe.triplets.shard_size))
+        for group, (styles, members) in groups.items()
+        for style in styles
+        for number, samples in enumerate(in_batches(members, recipe.triplets.shard_size))
     ]
 
 
 class Renderer(Predictor):
     """LoRA + img2img + ControlNet, or an image filter."""
 
-    look: str
-    direction: Tensor
+    unit: Unit
+    prepared: PreparedStyle | None  # None where no diffusion is used.
     scale_lora: Callable[[float], None] | None
+    shifts: dict[str, np.ndarray]  # By key, how far CLIP moved for each of the unit's renderings.
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -92,10 +112,10 @@ class Renderer(Predictor):
             return torch.stack(pixels), metas
 
         with contextlib.ExitStack() as stack:
-            self.look, self.scale_lora = unit.style, None
-            if unit.style != ORIGINAL:
-                lora, self.direction = read_style(context.run, unit.style)
-                if lora:
+            self.unit, self.prepared, self.scale_lora, self.shifts = unit, None, None, {}
+            if unit.style != ORIGINAL and not context.recipe.styles[unit.style].filter:
+                self.prepared = read_style(context, unit.style)
+                if (lora := self.prepared.lora) and unit.group != CONTROLS:
                     self.scale_lora = stack.enter_context(self.backbone.lora(lora, str(lora)))
             batches = in_batches(unit.samples, context.recipe.trainer.batch_size, kind)
             records = [record for batch in self.over(batches, load) for record in batch]
@@ -103,42 +123,58 @@ class Renderer(Predictor):
 
     def predict_step(self, batch: tuple[Tensor, list[Meta]]) -> list[Record]:
         pixels, metas = batch
-        results = pixels
-        if self.look != ORIGINAL:
-            results = self._stylise(pixels, metas)
-            shift = self.clip.embed_images(results) - self.clip.embed_images(pixels)
-            structures = structure_similarity(pixels, results).tolist()
-            gains = (shift.cpu() @ self.direction).tolist()
-            metas = [
-                meta | {"structure_score": round(structure, 4), "style_score": round(gain, 4)}
-                for meta, structure, gain in zip(metas, structures, gains, strict=True)
-            ]
-        pairs = zip(metas, results, strict=True)
-        return [Record(meta, "jpg", to_jpeg(to_image(result))) for meta, result in pairs]
+        results, scores = pixels, {}
+        if self.prepared:
+            results = self._diffuse(self.prepared, pixels, metas)
+            shifts = (self.clip.embed_images(results) - self.clip.embed_images(pixels)).cpu()
+            scores["style_score"] = shifts @ self.prepared.direction
+            self.shifts.update(zip([m["key"] for m in metas], shifts.half().numpy(), strict=True))
+        elif self.unit.style != ORIGINAL:
+            apply = FILTERS[str(self.context.recipe.styles[self.unit.style].filter)]
+            filtered = torch.stack([apply(image) for image in pixels.cpu()])
+            results = pixels.lerp(filtered.to(pixels), metas[0]["strength"])
+        if self.unit.style != ORIGINAL:
+            scores["structure_score"] = structure_similarity(pixels, results)
+        return [
+            Record(
+                meta | {name: round(values[row].item(), 4) for name, values in scores.items()},
+                "jpg",
+                to_jpeg(to_image(results[row])),
+            )
+            for row, meta in enumerate(metas)
+        ]
 
-    def _stylise(self, pixels: Tensor, metas: list[Meta]) -> Tensor:
-        """A partial strength scales all that carries the style: the LoRA and the prompt."""
+    def _diffuse(self, prepared: PreparedStyle, pixels: Tensor, metas: list[Meta]) -> Tensor:
+        """A partial strength scales all that carries the style: LoRA, prompt and palette.
+
+        A control has the same start and noise, and neither the LoRA nor a prompt that describes the
+        style. It keeps a trigger, which means nothing without the LoRA.
+        """
         recipe, strength = self.context.recipe, metas[0]["strength"]
-        style = recipe.styles[self.look]
-        if style.filter:
-            filtered = torch.stack([FILTERS[style.filter](image) for image in pixels.cpu()])
-            return pixels.lerp(filtered.to(pixels), strength)
+        style, words = recipe.styles[self.unit.style], recipe.style_words
         if self.scale_lora:
             self.scale_lora(style.lora_scale * strength)
-        captions = [meta["caption"] for meta in metas]
-        text = self.backbone.encode_text([style_prompt(style, caption) for caption in captions])
+
+        def encode(prompt: str) -> Text:
+            prompts = [style_prompt(prompt, meta["caption"], words) for meta in metas]
+            return self.backbone.encode_text(prompts)
+
+        text = encode("" if self.unit.group == CONTROLS and style.prompt else prepared.prompt)
         if strength < 1:
-            text = self.backbone.encode_text(captions).towards(text, strength)
+            text = encode("").towards(text, strength)
         seeds = [derive_seed(recipe.seed, "render", meta["key"]) for meta in metas]
         denoise = recipe.triplets.denoise if style.denoise is None else style.denoise
-        draw = Draw(pixels, text, seeded(seeds), denoise)
+        # Noise hardly touches a picture's mean colour, so img2img would keep the content's.
+        palette = prepared.palette
+        start = None if palette is None else towards_palette(pixels, palette, strength)
+        draw = Draw(pixels, text, seeded(seeds), denoise, start=start)
         return sample(self.backbone, recipe.triplets.sampling, draw)
 
     def _strength(self, unit: Unit, meta: Meta) -> float:
         settings = self.context.recipe.triplets
         rng = derive_rng(self.context.recipe.seed, "strength", meta["key"], unit.style)
         if (
-            unit.group == HELD_OUT
+            unit.group != RENDERINGS
             or unit.style == ORIGINAL
             or rng.random() >= settings.partial_share
         ):

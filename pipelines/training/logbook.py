@@ -36,17 +36,17 @@ class Logbook:
         self.terms = terms
         losses, validated = ([f"{kind}_{term}" for term in terms] for kind in ("loss", "val"))
         self.columns = ["step", *losses, *_FIGURES, *validated]
-        self._reset()
+        self.reset()
         if context.team.leads:  # Steps after the checkpoint are about to be taken again.
             rows = read_metrics(self.path) if self.path.exists() else []
             rows = [row for row in rows if row["step"] <= start]
-            write_csv(self.path, [self.columns, *map(self._cells, rows)])
+            self._rewrite(rows)
             # A signal to the whole job kills W&B's service too, with the rows that it still held.
             for row in rows:
                 if (step := int(row.pop("step"))) > context.tracker.delivered:
                     context.tracker.log(row, step)
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._values: dict[str, list[Tensor]] = {name: [] for name in self.columns}
         self._samples = self._checksum = 0
         self._waited, self._began = 0.0, time.perf_counter()
@@ -95,7 +95,18 @@ class Logbook:
             with self.path.open("a", newline="") as file:
                 csv.writer(file).writerow(self._cells(row | {"step": step}))
             self.context.tracker.log(row, step)
-        self._reset()
+        self.reset()
+
+    def add_validation(self, step: int, losses: dict[str, float]) -> None:
+        """Complete the row of `step`, which is the last one."""
+        if losses and self.context.team.leads:
+            figures = {f"val_{term}": value for term, value in losses.items()}
+            *earlier, last = read_metrics(self.path)
+            self._rewrite([*earlier, last | figures])
+            self.context.tracker.log(figures, step)
+
+    def _rewrite(self, rows: list[dict[str, float]]) -> None:
+        write_csv(self.path, [self.columns, *map(self._cells, rows)])
 
     def _cells(self, row: dict[str, float]) -> list[float | None]:
         """Numbers, not text, to which `write_csv` would add an apostrophe if they were negative."""

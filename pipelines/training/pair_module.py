@@ -18,6 +18,7 @@ from scadapter.models.steering import ImageEncoder, StyleAdapter
 from scadapter.models.transfer import Transfer
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.split import read_withheld
 from scadapter.pipelines.trainers import Loader
 from scadapter.pipelines.training.grid import shared_grid
 from scadapter.pipelines.training.module import MethodModule
@@ -31,7 +32,8 @@ class PairModule(MethodModule):
     ) -> None:
         super().__init__(context, backbone, adapter)
         vars(self)["encoder"] = encoder  # Not as a submodule: it is frozen.
-        self.pairs = Pairs(context.run, context.recipe, LatentShape(*backbone.latent_shape))
+        latents, withheld = LatentShape(*backbone.latent_shape), read_withheld(context.folder)
+        self.pairs = Pairs(context.run, context.recipe, latents, withheld.images)
 
     def sample_losses(self, adapter: Any, batch: PairBatch, training: bool) -> dict[str, Tensor]:
         """Each sample's value of each term. In `training`, one without weight may be left out."""

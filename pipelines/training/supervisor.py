@@ -81,27 +81,31 @@ class Supervisor(lightning.Callback):
         if validates or self.step % settings.log_every == 0:
             row = self.logbook.close_row(self.step, rate)
             figures["loss"] = next(row[name] for name in row if name.startswith("loss_"))
-            if validates:
-                row |= self._validate()
             self.logbook.write(self.step, row)
         self.progress.advance(1, **figures)
+        saves = validates or self.step % settings.checkpoint_every == 0
+        if saves:  # First, so that a validation that fails or is killed costs no step.
+            self._save()
+        if validates:
+            self._validate()
         stops = team.any(stopping.requested())
-        if last or stops or self.step % settings.checkpoint_every == 0:
+        if stops and not saves:
             self._save()
         if stops and not last:
             log.info("adapter: stopped and saved at step %d.", self.step)
         return stops
 
     @torch.no_grad()
-    def _validate(self) -> dict[str, float]:
+    def _validate(self) -> None:
         adapter = self.ema or self.module.adapter
         losses = self.module.validation_losses(adapter)
+        self.logbook.add_validation(self.step, losses)
         sheet = self.module.sample_sheet(adapter) if self.settings.sample_images else None
         if sheet and self.context.team.leads:
             path = self.context.folder / "samples" / f"step-{self.step:09d}.jpg"
             write_bytes(path, to_jpeg(sheet))
             self.context.tracker.image("samples", path, self.step)
-        return {f"val_{term}": value for term, value in losses.items()}
+        self.logbook.reset()  # Validation is no part of the next row's time.
 
     def _note_update(self) -> None:
         module, norm = self.module, self.module.gradient_norm

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scadapter.configs.loading import load_recipe
 from scadapter.data.batches import LatentShape
 from scadapter.data.buckets import Buckets
 from scadapter.data.files import read_json
 from scadapter.data.pairs import ROLES, Pairs
 from scadapter.data.shards import HELD_OUT, TRAIN, Place
 from scadapter.pipelines.running.records import read_counts
+from scadapter.pipelines.running.split import HASHES, find_withheld
 from tests.support import runs
 from tests.support.pictures import fill_folder, picture
 
@@ -23,7 +23,8 @@ run, refused = (functools.partial(f, recipe="stydiff-smoke") for f in (runs.run,
 
 
 def pairs_of(folder, *overrides):
-    return Pairs(folder, load_recipe(str(folder / "config.yaml"), overrides), LatentShape(4, 4))
+    context = runs.context_of(folder, "pairs", *overrides)
+    return Pairs(folder, context.recipe, LatentShape(4, 4), find_withheld(context).images)
 
 
 def files(pairs, role, places):
@@ -115,6 +116,7 @@ def test_a_shard_that_is_made_again_may_have_lost_an_image(stydiff, tmp_path):
     names = list(shards.catalogue(TRAIN))
     shards.write(names[0], [shards.read(Place(names[0], row)) for row in rows], {})
     shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, Buckets(32, 1))
+    (folder / "curate" / HASHES).unlink()
     assert_disjoint(pairs_of(folder))
 
 

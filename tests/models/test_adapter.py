@@ -136,9 +136,13 @@ def test_a_text_encoder_with_the_hubs_key_names_loads_whole(backbone, tmp_path):
     assert torch.equal(renamed.encode_text(["a"]).tokens, backbone.encode_text(["a"]).tokens)
 
 
-def test_only_sdxl_zeroes_an_empty_prompt(backbone):
-    tokens = backbone.encode_text(["", "a"]).tokens
-    assert (bool(tokens[0].any()), bool(tokens[1].any())) == (not backbone.is_xl, True)
+def test_the_empty_prompt_and_the_absent_negative_one_are_diffusers_own(backbone):
+    options = {"device": "cpu", "num_images_per_prompt": 1, "do_classifier_free_guidance": True}
+    theirs, ours = backbone.pipe.encode_prompt("", **options), backbone.encode_text(["", None])
+    assert_close(ours.tokens, torch.cat(theirs[:2]))
+    assert (bool(ours.tokens[0].any()), bool(ours.tokens[1].any())) == (True, not backbone.is_xl)
+    if backbone.is_xl:
+        assert_close(ours.pooled, torch.cat(theirs[2:]))
 
 
 @pytest.mark.parametrize("vision", [{"layers": 1, "width": 64}, {"timm_model_name": "resnet10t"}])

@@ -52,7 +52,7 @@ def test_the_shortcuts_save_operations_and_change_no_picture(pipe, prompt, monke
         monkeypatch.setattr(sampling, name, lambda *_: contextlib.nullcontext())
     plain, operations = draw()
     assert (short - plain).abs().mean() < 1e-4
-    assert fewer < (1 if prompt else 0.92) * operations
+    assert fewer < (1 if prompt or pipe.backbone.is_xl else 0.92) * operations
     assert not any("forward" in vars(module) for module in pipe.unet.modules())
 
 

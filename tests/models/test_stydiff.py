@@ -22,6 +22,7 @@ from scadapter.models.methods.stydiff import FUSIONS
 from scadapter.models.vdvae import Architecture, Vdvae, load_vdvae
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.standins import DEMO, STYDIFF
+from scadapter.pipelines.standins.architectures import TINY_VDVAE
 from scadapter.pipelines.standins.builders import save_timm
 from tests.support.metric_weights import vgg
 
@@ -159,3 +160,15 @@ def test_each_family_of_table_5_gives_four_maps_at_any_size(name, tmp_path):
     assert len(encoder(torch.rand(1, 3, 40, 72))) == 4
     saved = load_file(tmp_path / "model.safetensors")
     assert_close(encoder.network.model.state_dict(), saved)
+
+
+def test_the_vdvae_also_sees_crops_at_full_scale():
+    torch.manual_seed(0)
+    vdvae, pixels = Vdvae(TINY_VDVAE), torch.rand(2, 3, 32, 40)
+    corners = torch.tensor([[[0.0, 0.0], [0.999, 0.999]], [[0.5, 0.2], [0.0, 0.999]]])
+    crops = [[pixels[0, :, :16, :16], pixels[0, :, 16:, 24:]]]
+    crops += [[pixels[1, :, 8:24, 5:21], pixels[1, :, :16, 24:]]]
+    left, right = (vdvae(torch.stack(side), 4) for side in zip(*crops, strict=True))
+    expected = vdvae(pixels, 4) + [torch.cat(pair, -1) for pair in zip(left, right, strict=True)]
+    assert_close(vdvae.two_scales(pixels, corners, 4), expected)
+    assert len(vdvae.two_scales(pixels[..., :16, :16], corners, 4)) == 4

@@ -291,19 +291,21 @@ def test_the_seed_changes_the_picks_but_neither_the_shards_nor_what_is_held_out(
     assert all(("painting" in training[p["key"]]) == (p["kind"] == "painting") for p in second)
 
 
-def test_picks_need_caption_and_pixels_to_agree(tmp_path, monkeypatch):
+def test_clip_picks_unless_the_caption_names_another_medium(tmp_path, monkeypatch):
     """Red stands for photos, green for paintings and blue for documents, in place of CLIP."""
     (tmp_path / "in").mkdir()
-    said = {"photo": "a street", "painting": "a painting of it", "other": "a specimen", "none": ""}
-    for number in range(48):
-        colour, word = number % 3, list(said)[number % 4]
-        image = picture(number).point(lambda level: level // 8)
-        image.paste(tuple(255 * (channel == colour) for channel in range(3)), (0, 0, 64, 40))
+    said = {"photo": "a photo of it", "painting": "a painting of it", "other": "a specimen"}
+    said |= {"none": "", "title": "Saint Francis"}
+    for number in range(60):
+        colour, word = number % 3, list(said)[number % 5]
+        image = picture(number).point(
+            [v // 2 + 128 * (c == colour) for c in range(3) for v in range(256)]
+        )
         image.save(tmp_path / f"in/{colour}-{word}-{number}.png")
         (tmp_path / f"in/{colour}-{word}-{number}.txt").write_text(said[word])
 
     def texts(_, texts):
-        return torch.eye(3)[[0 if "a photo" in t else 1 if "paint" in t else 2 for t in texts]]
+        return torch.eye(3)[[0 if "a photo" in texts[0] else 2 if "scan" in texts[0] else 1]]
 
     monkeypatch.setattr(Embedder, "texts", texts)
     monkeypatch.setattr(Embedder, "predict_step", lambda _, pixels: pixels.mean((2, 3)))
@@ -312,12 +314,13 @@ def test_picks_need_caption_and_pixels_to_agree(tmp_path, monkeypatch):
     names = {sample["key"]: sample["name"] for sample in samples(tmp_path / "run")}
     picked = read_json(tmp_path / "run/curate/picks.json")["picks"]
     assert {(pick["kind"], names[pick["key"]].rpartition("-")[0]) for pick in picked} == {
-        *(("photo", "0-photo"), ("photo", "0-none")),
-        *(("painting", "1-painting"), ("painting", "1-none")),
+        *(("photo", "0-photo"), ("photo", "0-none"), ("photo", "0-title")),
+        *(("painting", "1-painting"), ("painting", "1-none"), ("painting", "1-title")),
     }
     assert read_counts(tmp_path / "run", "curate")["picks"]["passed_over"].keys() == {
-        "by caption",
-        "by CLIP",
+        "its caption names a drawing or a document",
+        "CLIP sees a drawing or a document",
+        "its caption and CLIP disagree",
     }
     monkeypatch.delattr(Embedder, "images")  # A second pass has the verdicts of the first.
     (tmp_path / "run/curate/manifest.json").unlink()

@@ -182,8 +182,8 @@ def test_a_folder_of_the_users_own_is_not_taken_over(tmp_path):
 
 def test_a_newer_format_is_refused(copied):
     path = copied / "loras/settings.json"
-    path.write_text(json.dumps(read_json(path) | {"version": 2}))
-    assert "format version 2" in refused(copied)
+    path.write_text(json.dumps(read_json(path) | {"version": 3}))
+    assert "format version 3" in refused(copied)
 
 
 def test_a_second_writer_is_refused_and_a_dead_one_blocks_nobody(untrained):

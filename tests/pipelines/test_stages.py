@@ -7,13 +7,11 @@ import shutil
 
 import diffusers
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import Ridge
 
-from scadapter.configs.loading import load_recipe
 from scadapter.configs.locations import local_path
 from scadapter.configs.schema import Extractor
 from scadapter.data.cache import unpack
@@ -28,12 +26,12 @@ from scadapter.models.extractors import Features
 from scadapter.models.hints import make_hints
 from scadapter.pipelines.running.records import read_counts
 from scadapter.pipelines.stages.extractor import ExtractorModule, Pairs, fit_projector, make_pairs
-from scadapter.pipelines.stages.screening import read_rejected, verdict
+from scadapter.pipelines.stages.screening import read_rejected
 from scadapter.pipelines.standins import provide
 from scadapter.pipelines.standins.builders import DEMO
 from scadapter.pipelines.training.loss_scale import LossScale
 from tests.support.pictures import distance, fill_folder
-from tests.support.runs import context_of, modified_times, refused, run
+from tests.support.runs import cli, context_of, modified_times, refused, run
 
 LORA = "pytorch_lora_weights.safetensors"
 
@@ -91,7 +89,7 @@ def test_a_trained_lora_gives_its_look_and_the_rendering_is_diffusers_own(tmp_pa
     ).to(torch.float32)
     pipe.load_lora_weights(tmp_path / "run/loras/violet")
     stock = pipe(
-        "",
+        "sks style",
         original,
         make_hints(to_tensor(original)[None], "tile"),
         strength=1,
@@ -141,19 +139,20 @@ def test_a_rendering_records_its_strength_and_names_no_medium(smoke):
         assert distance(rendered[key].image(), expected) < 4
 
 
-@pytest.mark.parametrize(
-    ("style", "structure", "gain", "strength", "expected"),
-    [
-        ("dusk", 0.9, 0.1, 1, "kept"),
-        ("dusk", 0.2, 0.1, 1, "lost_content"),
-        ("cubism", 0.2, 0.1, 1, "kept"),
-        ("dusk", 1.0, 0.01, 1, "no_style"),
-        ("dusk", 1.0, 0.01, 0.4, "kept"),
-    ],
-)
-def test_the_filter_has_two_sides(style, structure, gain, strength, expected):
-    meta = {"style": style, "structure_score": structure, "style_score": gain, "strength": strength}
-    assert verdict(meta, load_recipe("sd15")) == expected
+def test_thresholds_that_the_recipe_sets_decide_on_both_sides(untrained):
+    metas = [
+        record.meta for record in records(untrained).values() if record.meta["style"] == "paint"
+    ]
+    structure = sorted(meta["structure_score"] for meta in metas)[1]
+    gain = sorted(meta["style_score"] / meta["strength"] for meta in metas)[3] - 1e-9
+    settings = [f"styles.paint.min_structure={structure}", f"triplets.keep.min_style={gain}"]
+    cli("run", untrained, "--only=triplets", "--discard-stale", *settings)
+    rejected = read_json(untrained / "triplets/rejected.json")["rejected"]
+    verdicts = [rejected.get(meta["key"], "kept") for meta in metas]
+    for meta, verdict in zip(metas, verdicts, strict=True):
+        styled = "kept" if meta["style_score"] >= gain * meta["strength"] else "no_style"
+        assert verdict == ("lost_content" if meta["structure_score"] < structure else styled)
+    assert set(verdicts) == {"kept", "no_style", "lost_content"}
 
 
 def test_other_thresholds_render_and_encode_nothing_again(copied):
@@ -170,7 +169,7 @@ def test_other_thresholds_render_and_encode_nothing_again(copied):
 
 def test_a_reference_is_always_another_image_in_the_full_style(smoke):
     renderings = Renderings(Shards(smoke / "encode"), "renderings")
-    for target in renderings.rows:
+    for target in renderings.targets:
         references = {renderings.reference(target, draw) for draw in range(100)}
         full = {row for row in renderings.rows if row.style == target.style and row.strength == 1}
         assert references == full - {target}

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from scadapter.configs.loading import load_recipe
+from scadapter.data.dropout import Dropout
 from scadapter.pipelines.methods.scadapter_objective import Frozen
+from scadapter.pipelines.methods.scadapter_validation import Validation
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.records import list_checkpoints
 from scadapter.pipelines.stages import adapter as stage
@@ -31,8 +33,6 @@ from tests.support.runs import (
 )
 from tests.support.training import ONLY, TWO_ZERO_RANKS, assert_same_training, column, stopped_at
 
-NO_DROPS = [f"adapter.drop_{what}=0" for what in ("text", "content", "style")]
-
 
 def parts(folder, *overrides):
     context = context_of(folder, "adapter", *overrides)
@@ -41,6 +41,7 @@ def parts(folder, *overrides):
 
 
 def first_batches(batches, schedule):
+    batches = dataclasses.replace(batches, dropout=Dropout())
     vanilla, triplets = schedule.samples(int(schedule.fires.argmax()), range(4))
     return batches.vanilla(vanilla, range(4)), batches.consistency(triplets, range(4))
 
@@ -56,7 +57,7 @@ def test_cached_and_live_losses_agree(either_run):
 
 
 def test_every_trained_weight_gets_a_gradient_from_each_term(either_run):
-    module, batches, schedule = parts(either_run, *NO_DROPS)
+    module, batches, schedule = parts(either_run)
     for batch in first_batches(batches, schedule):
         module.zero_grad()
         module.frozen.loss(module.adapter, batch).mean().backward()
@@ -82,7 +83,7 @@ def test_no_frozen_weight_moves_and_every_trained_one_does(untrained, monkeypatc
 
 
 def test_the_consistency_loss_depends_on_i_t_i_s_and_i_c(smoke):
-    module, batches, schedule = parts(smoke, *NO_DROPS)
+    module, batches, schedule = parts(smoke)
     _, batch = first_batches(batches, schedule)
 
     def changes(**replaced):
@@ -103,16 +104,6 @@ def test_the_consistency_term_fires_on_30_percent_of_steps(smoke):
     fired = [bool(schedule.samples(step, range(1)).consistency) for step in range(3000)]
     assert sum(fired) / 3000 == pytest.approx(0.3, abs=0.025)
     assert [loss is not None for loss in column(smoke, "loss_consistency")] == fired[:12]
-
-
-def test_the_three_drops_are_5_percent_each_and_independent(smoke):
-    _, batches, schedule = parts(smoke)
-    batches = dataclasses.replace(batches, tokenize=list)
-    batch = batches.vanilla(schedule.samples(0, range(1)).vanilla * 3000, range(3000))
-    text = torch.tensor([not prompt for prompt in batch.prompts])
-    drops = torch.stack([text, batch.draws["drop_content"], batch.draws["drop_style"]]).float()
-    assert_close(drops.mean(1), torch.full((3,), 0.05), atol=0.012, rtol=0)
-    assert_close(drops.corrcoef(), torch.eye(3), atol=0.07, rtol=0)
 
 
 def test_a_batch_has_one_bucket_and_an_epoch_every_image_once(smoke_xl):
@@ -211,12 +202,25 @@ def test_ema_is_the_running_average_is_exported_and_resumes_exactly(
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + bytes(9)])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(smoke, untrained, monkeypatch, damage):
-    stopped_at(untrained, 6, monkeypatch)
-    newest = list_checkpoints(untrained / "adapter")[6]
+    stopped_at(untrained, 5, monkeypatch)
+    newest = list_checkpoints(untrained / "adapter")[5]
     newest.write_bytes(damage(newest.read_bytes()))
     output = run(untrained, *ONLY)
     assert f"{newest} is damaged" in output
     assert "from step 4" in output
+    assert weight_gap(untrained, smoke) == 0
+
+
+@pytest.mark.parametrize("part", ["losses", "draw_grid"])
+def test_a_validation_that_fails_costs_no_step(part, smoke, untrained, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Validation, part, fail)
+        assert "out of memory" in refused(untrained, *ONLY)
+    assert max(list_checkpoints(untrained / "adapter")) == steps_logged(untrained) == 6
+    assert "from step 6" in run(untrained, *ONLY)
     assert weight_gap(untrained, smoke) == 0
 
 

@@ -1,0 +1,153 @@
+"""Keep the images that a run is scored on, and their copies, out of every stage that trains.
+
+Reserved are the held-out images of each source and the images of each protocol. A protocol may be
+added at any time, so shards are not changed for it. Each training stage starts by listing the
+copies that it must pass over, and `evaluate` checks those lists.
+"""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from scadapter.configs.errors import UserError
+from scadapter.data.copies import as_array, find_matches, perceptual_hash
+from scadapter.data.files import atomic, check_version, read_json, write_json
+from scadapter.data.images import load_image
+from scadapter.data.shards import HELD_OUT, TRAIN, Shards
+from scadapter.data.sources.entries import key_text
+from scadapter.pipelines.evaluation.inputs import protocol_images
+from scadapter.pipelines.running import stopping
+from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.running.locks import lock
+from scadapter.pipelines.running.records import WITHHELD, list_checkpoints
+
+log = logging.getLogger(__name__)
+VERSION = 1
+HASHES = "hashes.npy"
+_HASH_ROW = np.dtype([("key", "<u8"), ("shard", "<u4"), ("phash", "<u8", 4)])
+
+
+class Split(NamedTuple):
+    """What one training stage must pass over."""
+
+    reserved: list[str]  # The perceptual hashes of the images that the run is scored on.
+    images: dict[str, dict[str, list[str]]]  # Their copies' keys, by source stage and by shard.
+    # By source stage, those keys that this stage has passed over from its first step.
+    throughout: dict[str, list[str]]
+
+    def keys_in(self, stage: str) -> set[str]:
+        return {*keys for keys in self.images[stage].values()}
+
+
+class _Copy(NamedTuple):
+    shard: str
+    key: str
+    of: int  # The number of the hash that it matches.
+
+
+def find_withheld(context: Context) -> Split:
+    """The split as the recipe has it now."""
+    sources = {stage: context.shards(stage) for stage in context.recipe.sources}
+    held_out = [*shards.hashed_index(HELD_OUT).samples for shards in sources.values()]
+    reserved = [*(meta["phash"] for meta in held_out), *_protocol_hashes(context).values()]
+    images: dict[str, dict[str, list[str]]] = {}
+    for stage, shards in sources.items():
+        by_shard = defaultdict(set)
+        for copy in _copies_in(shards, reserved):
+            by_shard[copy.shard].add(copy.key)
+        images[stage] = {shard: sorted(keys) for shard, keys in by_shard.items()}
+    throughout = {stage: sorted([*keys for keys in one.values()]) for stage, one in images.items()}
+    return Split(reserved, images, throughout)
+
+
+def withhold(context: Context) -> None:
+    """Write the split into the folder of the training stage that is about to start or go on."""
+    split = find_withheld(context)
+    if checkpoints := list_checkpoints(context.folder):
+        before = _withheld_throughout(context.folder)
+        for stage, keys in split.throughout.items():
+            split.throughout[stage] = sorted(before[stage].intersection(keys))
+            if late := len(keys) - len(split.throughout[stage]):
+                log.warning(
+                    "%s: %d images of %s.source are copies of held-out or protocol images. They "
+                    "are left out now, but may have been trained on before step %d.",
+                    *(context.stage, late, stage, max(checkpoints)),
+                )
+    write_json(context.folder / WITHHELD, {"version": VERSION} | split._asdict(), indent=None)
+
+
+def read_withheld(folder: Path) -> Split:
+    """What `withhold` wrote into a stage's `folder`."""
+    document = read_json(folder / WITHHELD)
+    check_version(document, VERSION, folder / WITHHELD)
+    return Split(*(document[field] for field in Split._fields))
+
+
+def refuse_trained_protocols(context: Context) -> None:
+    """Raise if a protocol was named only after a stage had trained on some of its images."""
+    run, protocol = context.run, _protocol_hashes(context)
+    if not protocol:
+        return
+    hashes, trained = list(protocol.values()), set()
+    by_adapter, by_extractor = (_withheld_throughout(run / s) for s in ("adapter", "extractor"))
+    picks = run / "curate" / "picks.json"
+    picked = {entry["key"] for entry in read_json(picks)["picks"]} if picks.exists() else set()
+    for stage in context.recipe.sources:
+        for copy in _copies_in(context.shards(stage), hashes):
+            is_fitted = copy.key in picked and copy.key not in by_extractor[stage]
+            if is_fitted or copy.key not in by_adapter[stage]:
+                trained.add(copy.of)
+    examples = [*read_json(path).get("hashes", []) for path in run.glob("loras/*/style.json")]
+    trained.update(find_matches(as_array(examples), as_array(hashes))[:, 1].tolist())
+    if trained:
+        paths = [str(path) for number, path in enumerate(protocol) if number in trained]
+        listing = context.folder / "trained-on.txt"
+        with atomic(listing) as partial:
+            partial.write_text("\n".join([*paths, ""]), errors="surrogateescape")
+        raise UserError(
+            f"This run was trained on {len(paths)} of its protocols' images, such as {paths[0]}, "
+            f"so their scores would mislead. {listing} names them all. Take them out of the "
+            "protocols, or train under another --out with the protocols named from the start."
+        )
+
+
+def _withheld_throughout(folder: Path) -> dict[str, set[str]]:
+    """By source stage. A stage that has no list has passed over nothing."""
+    stored = read_withheld(folder).throughout if (folder / WITHHELD).exists() else {}
+    return defaultdict(set, {stage: set(keys) for stage, keys in stored.items()})
+
+
+def _protocol_hashes(context: Context) -> dict[Path, str]:
+    recipe = context.recipe
+    return {
+        path: perceptual_hash(load_image(path, recipe.resolution).image)
+        for path in protocol_images(recipe.evaluate)
+    }
+
+
+def _copies_in(shards: Shards, hashes: list[str]) -> list[_Copy]:
+    names, table = list(shards.catalogue(TRAIN)), _hash_table(shards)
+    return [
+        _Copy(names[table["shard"][row]], key_text(int(table["key"][row])), number)
+        for row, number in find_matches(table["phash"], as_array(hashes)).tolist()
+    ]
+
+
+def _hash_table(shards: Shards) -> np.ndarray:
+    """Every training image's hash, gathered once from the indexes, which are slow to read."""
+    path = shards.folder / HASHES
+    with lock(shards.folder.resolve().parent, "hashes", wait=True):
+        if not path.exists():
+            parts = []
+            for number, name in enumerate(shards.catalogue(TRAIN)):
+                stopping.check()
+                samples = shards.hashed_index(name).samples
+                parts.append(part := np.empty(len(samples), _HASH_ROW))
+                part["key"], part["shard"] = [int(meta["key"], 16) for meta in samples], number
+                part["phash"] = as_array(meta["phash"] for meta in samples)
+            with atomic(path) as partial:
+                np.save(partial, np.concatenate(parts))
+    return np.load(path, mmap_mode="r")
