@@ -21,6 +21,7 @@ from PIL import Image
 
 from scadapter.configs.loading import load_recipe
 from scadapter.data.buckets import Buckets
+from scadapter.data.copies import find_matches, find_originals
 from scadapter.data.files import read_json, write_json
 from scadapter.data.renderings import Renderings
 from scadapter.data.schedule import Schedule
@@ -132,6 +133,27 @@ def resume(folder: str, steps: str) -> None:
             shards.read(sample)
 
 
+def copies(folder: Path) -> None:
+    usage = measure(sys.executable, __file__, "--copies", folder / "found.txt")
+    print(f"{(folder / 'found.txt').read_text()}; in all {usage}")
+
+
+def find_copies(report: Path, count: int = 12_400_000, planted: int = 400_000) -> None:
+    """Random hashes. The last are copies of the first, with each bit flipped at a rate of 2%."""
+    hashes = rng.integers(2**64, size=(count, 4), dtype=np.uint64)
+    flips = np.packbits(rng.integers(50, size=(planted, 256), dtype=np.uint8) == 0, 1)
+    hashes[-planted:] = hashes[:planted] ^ flips.view(np.uint64)
+    began = time.perf_counter()
+    is_copy = find_originals(hashes) != np.arange(count)
+    sorted_at, found, mistaken = time.perf_counter(), is_copy[-planted:], is_copy[:-planted]
+    find_matches(hashes, hashes[:1000])
+    report.write_text(
+        f"{count:,} hashes: {found.sum():,} of {planted:,} copies and {mistaken.sum()} others "
+        f"found in {sorted_at - began:.0f} s; checked against 1,000 test images in "
+        f"{time.perf_counter() - sorted_at:.0f} s"
+    )
+
+
 def memory(folder: Path) -> None:
     source = folder / "images"
     source.mkdir()
@@ -181,11 +203,14 @@ def resizing(folder: Path, peer: str | None, count: int = 2000) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("selection", "resuming", "memory", "resizing"))
+    parser.add_argument("--only", choices=("selection", "resuming", "copies", "memory", "resizing"))
     parser.add_argument("--img2dataset", help="its command, from an environment of its own")
     parser.add_argument("--plan", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("--resume", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--copies", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.copies:
+        return find_copies(arguments.copies)
     if arguments.plan:
         return plan(*arguments.plan)
     if arguments.resume:
@@ -195,6 +220,7 @@ def main() -> None:
         [sys.executable, "-m", "scadapter", "prefetch", "smoke"], capture_output=True, check=True
     )
     benchmarks: dict[str, Any] = {"selection": selection, "resuming": resuming, "memory": memory}
+    benchmarks["copies"] = copies
     benchmarks["resizing"] = functools.partial(resizing, peer=arguments.img2dataset)
     for name, benchmark in benchmarks.items():
         if arguments.only in (None, name):

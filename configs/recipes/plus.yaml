@@ -1,5 +1,5 @@
-# Our changes to the paper's method, for a recipe to extend: `extends: [sd15, plus]`. They were chosen
-# on `mini` (docs/results.md), and have not been tried at full size.
+# Our changes to the paper's method, for a recipe to extend: `extends: [sd15, plus]`. docs/results.md has
+# their figures on `mini`. They have not been tried at full size.
 adapter:
   network: {style_tokens: 16}
   rendering_share: 0.5

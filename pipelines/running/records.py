@@ -25,8 +25,11 @@ from scadapter.pipelines.running.signatures import signatures
 
 VERSION = 2
 SETTINGS, MANIFEST, ERROR = "settings.json", "manifest.json", "error.txt"
-WITHHELD = "withheld.json"
-_NOT_WORK = {SETTINGS, ERROR, WITHHELD, "progress", "plan.json", "plan.parquet", "metrics.csv"}
+WITHHELD, TRAINED_ON = "withheld.json", "trained-on.txt"
+_NOT_WORK = {
+    *(SETTINGS, ERROR, WITHHELD, TRAINED_ON),
+    *("progress", "plan.json", "plan.parquet", "metrics.csv"),
+}
 _LIBRARIES = ("scadapter", "torch", "diffusers", "transformers", "open_clip_torch", "lightning")
 
 # stale: made under other settings.  outgrown: made from fewer steps than the adapter now has.

@@ -14,7 +14,7 @@ import numpy as np
 
 from scadapter.configs.errors import UserError
 from scadapter.data.copies import as_array, find_matches, perceptual_hash
-from scadapter.data.files import atomic, check_version, read_json, write_json
+from scadapter.data.files import atomic, check_version, read_json, write_bytes, write_json
 from scadapter.data.images import load_image
 from scadapter.data.shards import HELD_OUT, TRAIN, Shards
 from scadapter.data.sources.entries import key_text
@@ -22,7 +22,7 @@ from scadapter.pipelines.evaluation.inputs import protocol_images
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.locks import lock
-from scadapter.pipelines.running.records import WITHHELD, list_checkpoints
+from scadapter.pipelines.running.records import TRAINED_ON, WITHHELD, list_checkpoints
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -86,11 +86,34 @@ def read_withheld(folder: Path) -> Split:
     return Split(*(document[field] for field in Split._fields))
 
 
+def warn_of_trained_protocols(context: Context) -> None:
+    """For the start of `adapter`, so that nobody learns of it days later from `evaluate`."""
+    if paths := _trained_protocol_images(context):
+        log.warning("%s evaluate will refuse them.", _describe_trained(context, paths))
+
+
 def refuse_trained_protocols(context: Context) -> None:
-    """Raise if a protocol was named only after a stage had trained on some of its images."""
+    if paths := _trained_protocol_images(context):
+        raise UserError(
+            f"{_describe_trained(context, paths)} Their scores would mislead. Take them out of the "
+            "protocols, or train under another --out with the protocols named from the start."
+        )
+
+
+def _describe_trained(context: Context, paths: list[Path]) -> str:
+    listing = context.folder / TRAINED_ON
+    write_bytes(listing, b"".join(bytes(path) + b"\n" for path in paths))
+    return (
+        f"This run was trained on {len(paths)} of its protocols' images, such as {paths[0]}. "
+        f"{listing} names them all."
+    )
+
+
+def _trained_protocol_images(context: Context) -> list[Path]:
+    """Those that were put into a protocol only after a stage had trained on them."""
     run, protocol = context.run, _protocol_hashes(context)
     if not protocol:
-        return
+        return []
     hashes, trained = list(protocol.values()), set()
     by_adapter, by_extractor = (_withheld_throughout(run / s) for s in ("adapter", "extractor"))
     picks = run / "curate" / "picks.json"
@@ -102,16 +125,7 @@ def refuse_trained_protocols(context: Context) -> None:
                 trained.add(copy.of)
     examples = [*read_json(path).get("hashes", []) for path in run.glob("loras/*/style.json")]
     trained.update(find_matches(as_array(examples), as_array(hashes))[:, 1].tolist())
-    if trained:
-        paths = [str(path) for number, path in enumerate(protocol) if number in trained]
-        listing = context.folder / "trained-on.txt"
-        with atomic(listing) as partial:
-            partial.write_text("\n".join([*paths, ""]), errors="surrogateescape")
-        raise UserError(
-            f"This run was trained on {len(paths)} of its protocols' images, such as {paths[0]}, "
-            f"so their scores would mislead. {listing} names them all. Take them out of the "
-            "protocols, or train under another --out with the protocols named from the start."
-        )
+    return [path for number, path in enumerate(protocol) if number in trained]
 
 
 def _withheld_throughout(folder: Path) -> dict[str, set[str]]:

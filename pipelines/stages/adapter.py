@@ -12,6 +12,7 @@ from scadapter.pipelines.methods import module_class
 from scadapter.pipelines.running import stopping
 from scadapter.pipelines.running.context import Context
 from scadapter.pipelines.running.records import list_checkpoints
+from scadapter.pipelines.running.split import warn_of_trained_protocols
 from scadapter.pipelines.trainers import Loader, Trainer
 from scadapter.pipelines.training.checkpoints import load_checkpoint, newest_sound_checkpoint
 from scadapter.pipelines.training.layout import split_batch
@@ -31,6 +32,8 @@ def work(context: Context) -> None:
     start = resumed.step if resumed else 0
     if start == steps:
         return
+    if team.leads:
+        warn_of_trained_protocols(context)
     layout, module = split_batch(recipe, team.size), build_module(context)
 
     def load(index: int) -> Any:

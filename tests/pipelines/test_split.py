@@ -130,6 +130,7 @@ def test_a_protocol_that_a_stage_has_trained_on_is_not_scored(encoded, stage, tm
         f"trained on 1 of its protocols' images, such as {tmp_path}/content/{number:02d}" in message
     )
     assert (out / "export/adapter.safetensors").exists()
+    assert (out / "adapter/trained-on.txt").exists() == (stage != "adapter")  # Said in good time.
     assert not (out / "evaluate/metrics.json").exists()
     (tmp_path / f"content/{number:02d}.jpg").unlink()
     run(out, *with_protocol(out, 21)[1], "--discard-stale", **recipe)
