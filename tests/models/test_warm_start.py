@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -6,6 +8,7 @@ from torch.testing import assert_close
 from benchmarks.plain import load_ip_adapter, write_ip_adapter
 from scadapter import SCAdapterPipeline
 from scadapter.configs.errors import UserError
+from scadapter.configs.loading import load_recipe
 from scadapter.configs.schema import Network
 from scadapter.data.files import read_json
 from scadapter.models.backbone import load_backbone
@@ -70,9 +73,20 @@ def test_a_wrong_start_is_named_before_anything_is_made(tmp_path):
     assert "Set adapter.init" in error_of("run", "finetune", "--out", tmp_path / "run")
 
 
+def test_finetune_picks_by_its_exports_clip_unless_that_is_a_stand_in(smoke, tmp_path):
+    export = shutil.copytree(smoke / "export", tmp_path / "export")
+    given = [f"adapter.init={export}", "styles=demo", "curate.source=photos"]
+    assert not load_recipe("finetune", given).curate.picks.zero_shot
+    config = export / "config.json"
+    config.write_text(config.read_text().replace("standin:tiny-clip", "laion/a-clip"))
+    assert load_recipe("finetune", given).curate.picks.zero_shot
+
+
 def test_finetune_goes_on_from_an_export_with_a_folder_for_each_style(smoke, tmp_path):
     for name in ("Ukiyo e", "Café"):
-        fill_folder(tmp_path / "styles" / name, 2)
+        folder = fill_folder(tmp_path / "styles" / name, 0)
+        for number in (50, 51):  # None of the photos, of which some are held out.
+            picture(number).save(folder / f"{number}.jpg")
     small = ["adapter.steps=2", "loras.steps=1", "triplets.sampling.steps=2", "curate.held_out=2"]
     small += ["triplets.keep.min_structure=-1", "triplets.keep.min_style=-9", "curate.min_side=32"]
     given = [f"adapter.init={smoke / 'export'}", f"styles={tmp_path / 'styles'}"]
