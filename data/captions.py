@@ -29,6 +29,7 @@ _DOCUMENTS = (
 _MEDIA = (
     *(*_PAINTINGS, *_DRAWINGS, *_PHOTOS),
     *("picture", "image", "print", "artwork", "work of art", "piece of art", "depiction"),
+    *("oil portrait", "oil study", "painted portrait", "painted scene", "painted landscape"),
     *("style", "brushstroke", "brush stroke", "brushwork", "palette"),
 )
 _MANNERS = (
@@ -38,10 +39,12 @@ _MANNERS = (
     *("cubist", "cubism", "fauvist", "surreal", "surrealist", "pointillist", "modernist"),
     *("realist", "realistic", "realism", "romanticism", "baroque", "rococo", "renaissance"),
     *("art nouveau", "art deco", "pop art", "modern art", "ukiyo-e", "anime", "manga", "stylized"),
+    *("ink wash", "hand-painted", "hand-colored", "hand-drawn"),
     *("monet", "manet", "renoir", "van gogh", "cezanne", "cézanne", "degas", "gauguin", "picasso"),
     *("matisse", "kandinsky", "klimt", "rembrandt", "vermeer", "hokusai", "hiroshige"),
 )
 
+_PAINTERS = ("man", "men", "girl", "boy", "child", "artist", "person", "people")
 _OPENING = re.compile(
     r"^(?:the|this) (?:image|picture|photo) (?:shows|depicts|is of|is|features) |^this is ", re.I
 )
@@ -84,7 +87,9 @@ def word_pattern(words: Iterable[str]) -> str:
 def _nouns(words: Iterable[str]) -> re.Pattern[str]:
     """The longest first. In "a man painting a fence", the word is a verb."""
     longest = sorted(words, key=len, reverse=True)
-    return re.compile(word_pattern(longest) + r"(?!(?<=ing) (?:an?|the|his|her|room)\b)")
+    no_painter = "".join(rf"(?<!{one} (?=painting|drawing))" for one in _PAINTERS)
+    no_object = r"(?!(?<=ing) (?:an?|the|his|her|room)\b)"
+    return re.compile(no_painter + word_pattern(longest).removeprefix("(?i)") + no_object, re.I)
 
 
 _ANY_MEDIUM = _nouns(_MEDIA)
@@ -157,6 +162,7 @@ def _without_manner(phrase: list[str]) -> list[str] | None:
 
 def _first_sentence(caption: str) -> str:
     sentence = _SENTENCE_END.split(_OPENING.sub("", caption), maxsplit=1)[0].rstrip(".")
+    sentence = re.sub(r"(?i)^an? (?:close[- ]?up|detail)(?: view)? of ", "", sentence)
     return _ADJECTIVES.sub(lambda found: found[0].replace(",", ""), sentence)
 
 

@@ -14,6 +14,7 @@ import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -32,6 +33,7 @@ from scadapter.data.images import decode_image
 
 VERSION = 1
 TRAIN, HELD_OUT, RENDERINGS, CONTROLS = "train", "heldout", "renderings", "controls"
+_HASHED_SIDE = 128  # A hash needs no more, and a JPEG is decoded faster at a fraction of its size.
 Meta = dict[str, Any]  # Always has key, caption, width, height, full_width and full_height.
 
 
@@ -126,11 +128,17 @@ class Shards:
     def hashed_index(self, name: str) -> ShardIndex:
         """With each image's `phash`. An index that lacks them gets them, and the tar stays."""
         index = self.read_index(name)
-        lacking = {row: meta for row, meta in enumerate(index.samples) if "phash" not in meta}
-        for row, meta in lacking.items():
-            meta["phash"] = perceptual_hash(self.read(Place(name, row)).image())
-        if lacking:
-            write_json(self._index(name), vars(index), indent=None)
+        if all("phash" in meta for meta in index.samples):
+            return index
+
+        def hashed(payload: bytes) -> str:
+            return perceptual_hash(decode_image(payload, _HASHED_SIDE).image)
+
+        payloads = (self.read(Place(name, row)).payload for row in range(len(index.samples)))
+        with ThreadPoolExecutor(os.process_cpu_count()) as pool:
+            for meta, phash in zip(index.samples, pool.map(hashed, payloads), strict=True):
+                meta["phash"] = phash
+        write_json(self._index(name), vars(index), indent=None)
         return index
 
     def perceptual_hashes(self, name: str) -> np.ndarray:

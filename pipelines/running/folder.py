@@ -13,11 +13,12 @@ from scadapter.data.files import read_json, remove, write_bytes, write_json
 from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.running.graph import ADAPTER, EVALUATE, EXPORT, Stage, stages_of
 from scadapter.pipelines.running.inputs import count_examples
+from scadapter.pipelines.running.migration import IDENTITY, RUN_VERSION
 from scadapter.pipelines.running.records import SETTINGS, Standing, refuse_stale
 lazy from scadapter.data.sources.source import find_source
 
 log = logging.getLogger(__name__)
-CONFIG, REPORT, IDENTITY = "config.yaml", "report.html", "run.json"
+CONFIG, REPORT = "config.yaml", "report.html"
 
 
 def check_folder(recipe: Recipe, run: Path) -> None:
@@ -90,7 +91,8 @@ def adopt(
 
 def mark_as_run(run: Path) -> None:
     if not (run / IDENTITY).exists():
-        write_json(run / IDENTITY, {"version": 1, "group": f"{run.name}-{uuid.uuid4().hex[:6]}"})
+        group = f"{run.name}-{uuid.uuid4().hex[:6]}"
+        write_json(run / IDENTITY, {"version": RUN_VERSION, "group": group})
 
 
 def save_recipe(recipe: Recipe, run: Path) -> None:

@@ -135,7 +135,7 @@ def _read_record(folder: Path) -> dict[str, Any] | None:
 def _compare(
     standing: Standing, record: dict[str, Any], inputs: dict[str, str], recipe: Recipe
 ) -> None:
-    old, new = migrate_settings(record, recipe), standing.settings
+    old, new = migrate_settings(record, recipe, standing.folder.parent), standing.settings
     changes = {
         key: f"{_shown(old, key)} then, {_shown(new, key)} now"
         for key in new | old

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from scadapter.configs.errors import UserError
+from scadapter.configs.locations import local_path
 from scadapter.data.copies import as_array, find_matches, perceptual_hash
 from scadapter.data.files import atomic, check_version, read_json, write_bytes, write_json
-from scadapter.data.images import load_image
+from scadapter.data.images import find_images, load_image
 from scadapter.data.shards import HELD_OUT, TRAIN, Shards
 from scadapter.data.sources.entries import key_text
 from scadapter.pipelines.evaluation.inputs import protocol_images
@@ -27,6 +28,7 @@ from scadapter.pipelines.running.records import TRAINED_ON, WITHHELD, list_check
 log = logging.getLogger(__name__)
 VERSION = 1
 HASHES = "hashes.npy"
+_SHARDS_A_LINE = 100  # Of the log.
 _HASH_ROW = np.dtype([("key", "<u8"), ("shard", "<u4"), ("phash", "<u8", 4)])
 
 
@@ -66,16 +68,21 @@ def find_withheld(context: Context) -> Split:
 def withhold(context: Context) -> None:
     """Write the split into the folder of the training stage that is about to start or go on."""
     split = find_withheld(context)
-    if checkpoints := list_checkpoints(context.folder):
+    if list_checkpoints(context.folder):
         before = _withheld_throughout(context.folder)
         for stage, keys in split.throughout.items():
             split.throughout[stage] = sorted(before[stage].intersection(keys))
-            if late := len(keys) - len(split.throughout[stage]):
-                log.warning(
-                    "%s: %d images of %s.source are copies of held-out or protocol images. They "
-                    "are left out now, but may have been trained on before step %d.",
-                    *(context.stage, late, stage, max(checkpoints)),
-                )
+    # LoRAs that have no list were trained before copies were looked for.
+    were_loras_unguarded = any(context.run.glob("loras/*/style.json")) and not (
+        (context.run / "loras" / WITHHELD).exists()
+    )
+    for stage, guarded in split.throughout.items():
+        if late := len(split.keys_in(stage)) - (0 if were_loras_unguarded else len(guarded)):
+            log.warning(
+                "%s: %d images of %s.source are copies of held-out or protocol images. They are "
+                "left out now, but this run may have trained on them before.",
+                *(context.stage, late, stage),
+            )
     write_json(context.folder / WITHHELD, {"version": VERSION} | split._asdict(), indent=None)
 
 
@@ -123,9 +130,18 @@ def _trained_protocol_images(context: Context) -> list[Path]:
             is_fitted = copy.key in picked and copy.key not in by_extractor[stage]
             if is_fitted or copy.key not in by_adapter[stage]:
                 trained.add(copy.of)
-    examples = [*read_json(path).get("hashes", []) for path in run.glob("loras/*/style.json")]
+    examples = [*_example_hashes(context, name) for name in context.recipe.styles]
     trained.update(find_matches(as_array(examples), as_array(hashes))[:, 1].tolist())
     return [path for number, path in enumerate(protocol) if number in trained]
+
+
+def _example_hashes(context: Context, name: str) -> list[str]:
+    """Of what a style's LoRA was trained on. Version 1 took all of its folder, and kept no list."""
+    record = read_json(context.run / "loras" / name / "style.json")
+    folder = local_path(context.recipe.styles[name].examples or "")
+    if "hashes" in record or not folder:
+        return record.get("hashes", [])
+    return [_hash_file(context, path) for path in find_images(folder)]
 
 
 def _withheld_throughout(folder: Path) -> dict[str, set[str]]:
@@ -135,11 +151,11 @@ def _withheld_throughout(folder: Path) -> dict[str, set[str]]:
 
 
 def _protocol_hashes(context: Context) -> dict[Path, str]:
-    recipe = context.recipe
-    return {
-        path: perceptual_hash(load_image(path, recipe.resolution).image)
-        for path in protocol_images(recipe.evaluate)
-    }
+    return {path: _hash_file(context, path) for path in protocol_images(context.recipe.evaluate)}
+
+
+def _hash_file(context: Context, path: Path) -> str:
+    return perceptual_hash(load_image(path, context.recipe.resolution).image)
 
 
 def _copies_in(shards: Shards, hashes: list[str]) -> list[_Copy]:
@@ -155,9 +171,11 @@ def _hash_table(shards: Shards) -> np.ndarray:
     path = shards.folder / HASHES
     with lock(shards.folder.resolve().parent, "hashes", wait=True):
         if not path.exists():
-            parts = []
-            for number, name in enumerate(shards.catalogue(TRAIN)):
+            parts, names = [], shards.catalogue(TRAIN)
+            for number, name in enumerate(names):
                 stopping.check()
+                if number % _SHARDS_A_LINE == _SHARDS_A_LINE - 1:
+                    log.info("Gathering the images' hashes: shard %d of %d.", number, len(names))
                 samples = shards.hashed_index(name).samples
                 parts.append(part := np.empty(len(samples), _HASH_ROW))
                 part["key"], part["shard"] = [int(meta["key"], 16) for meta in samples], number

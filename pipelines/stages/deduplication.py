@@ -6,7 +6,7 @@ import numpy as np
 
 from scadapter.configs.errors import UserError
 from scadapter.data.copies import as_array, find_originals
-from scadapter.data.files import write_bytes
+from scadapter.data.files import atomic, write_bytes
 from scadapter.data.images import to_jpeg
 from scadapter.data.shards import HELD_OUT, Place, Shards
 from scadapter.data.sheets import titled_sheet
@@ -38,12 +38,18 @@ def hold_out_and_deduplicate(context: Context, names: list[str], reasons: Counte
         owners = np.searchsorted(starts, rows, side="right") - 1
         return [Place(order[n], int(row - starts[n])) for n, row in zip(owners, rows, strict=True)]
 
-    is_duplicate, is_copy = np.ones(len(table), bool), np.zeros(len(table), bool)
+    is_duplicate, listing = np.ones(len(table), bool), context.folder / "copies.npy"
     is_duplicate[np.unique(table["sha256"], return_index=True)[1]] = False
-    # Later stages name these images. A shard that is made again must not change the others.
-    if not is_source_in_use(context.recipe, context.run):
+    dropped_before = np.load(listing) if listing.exists() else np.empty(0, np.uint64)
+    if is_source_in_use(context.recipe, context.run):
+        # Later stages rely on the earlier choice, so a shard that is made again repeats it.
+        is_copy = np.isin(table["key"], dropped_before)
+    else:
         originals = _originals(table, starts[len(held)])
         is_copy = (originals != np.arange(len(table))) & ~is_duplicate
+        gone = np.setdiff1d(dropped_before, table["key"])
+        with atomic(listing) as partial:
+            np.save(partial, np.concatenate([gone, table["key"][is_copy]]))
         shown = np.flatnonzero(is_copy)[:_SHOWN]
         _write_sheet(context, places(np.stack([originals[shown], shown], 1).ravel()))
     kept = np.flatnonzero(~is_duplicate & ~is_copy)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from PIL import ImageOps
 
-from scadapter.data.files import read_json
+from scadapter.data.files import read_json, write_json
 from scadapter.data.images import find_images, load_image
 from scadapter.data.shards import HELD_OUT, TRAIN
 from scadapter.pipelines.running.records import read_counts
@@ -51,6 +51,16 @@ def test_each_photo_is_kept_once_in_its_largest_copy(twin, tmp_path):
     assert {row["reason"] for row in skipped} == {"a copy that was resized or saved again"}
     assert "scale" not in twin or all(row["name"].startswith("twin-") for row in skipped)
     assert (tmp_path / "run/curate/copies.jpg").exists()
+
+
+def test_shards_that_are_made_again_keep_the_split_and_lose_the_same_copies(tmp_path):
+    source, out = save(save(tmp_path / "in", range(24)), range(24), 0.7, "twin-"), tmp_path / "run"
+    run(out, "--until=loras", f"curate.source={source}", "resolution=64")
+    before = [photos_by_key(out, group) for group in (TRAIN, HELD_OUT)]
+    for name in ("index/heldout.json", "index/train-000002.json", "manifest.json"):
+        (out / "curate" / name).unlink()
+    run(out, "--only=curate", recipe=out / "config.yaml")
+    assert [photos_by_key(out, group) for group in (TRAIN, HELD_OUT)] == before
 
 
 def test_protocols_and_examples_may_lie_inside_the_source(tmp_path, monkeypatch):
@@ -115,6 +125,17 @@ def test_a_protocol_that_is_named_before_training_costs_no_work(encoded, tmp_pat
     run(out, *settings, **recipe)
     assert modified_times(out / "encode") == before
     assert a_pick(out) not in {photos_by_key(out, TRAIN)[key[:16]] for key in trained_keys(out)}
+
+
+def test_a_lora_that_kept_no_list_of_its_examples_is_checked_by_their_folder(encoded, tmp_path):
+    out = shutil.copytree(encoded, tmp_path / "run")
+    record = read_json(out / "loras/own/style.json")
+    write_json(
+        out / "loras/own/style.json",
+        {"version": 1, "direction": record["direction"], "origin": "trained"},
+    )
+    recipe, settings = with_protocol(out, 20)
+    assert "trained on 1 of its protocols' images" in refused(out, *settings, **recipe)
 
 
 @pytest.mark.parametrize("stage", ["loras", "extractor", "adapter"])

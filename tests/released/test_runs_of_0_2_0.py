@@ -47,7 +47,7 @@ def test_it_keeps_its_shards_and_goes_on_without_the_copies_of_held_out_images(n
     before = tars(run)
     output = go_on(run)
     assert "from step 4" in output
-    assert "may have been trained on before step 4" in output
+    assert "may have trained on them before" in output
     assert column(run, "step") == list(range(1, 13))
     assert tars(run) == before
 
@@ -84,6 +84,7 @@ def test_finishing_its_curate_again_changes_no_shard_and_no_pick(tmp_path):
 
 def test_its_guessed_thresholds_fit_a_recipe_that_has_them_or_measures_them(tmp_path):
     run = stored("smoke", tmp_path)
+    go_on(run)  # By its saved recipe, so today's stages hold the earlier values too.
     guesses = {"triplets.keep.min_structure": 0.3, "triplets.keep.min_style": 0.02}
     guesses |= {"loras.min_clip_score": 0.15, "styles.anime.min_structure": 0.2}
     for path in run.glob("*/settings.json"):
