@@ -32,7 +32,8 @@ from scadapter.data.files import atomic, check_version, read_json, write_json
 from scadapter.data.images import decode_image
 
 VERSION = 1
-TRAIN, HELD_OUT, RENDERINGS, CONTROLS = "train", "heldout", "renderings", "controls"
+TRAIN, HELD_OUT, RENDERINGS = "train", "heldout", "renderings"
+CONTROLS, PALETTE_ONLY = "controls", "palette"  # Rendered with none of a style; with its palette.
 _HASHED_SIDE = 128  # A hash needs no more, and a JPEG is decoded faster at a fraction of its size.
 Meta = dict[str, Any]  # Always has key, caption, width, height, full_width and full_height.
 

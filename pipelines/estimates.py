@@ -14,7 +14,7 @@ from scadapter.configs.recipe import Recipe
 from scadapter.configs.schema import Sampling
 from scadapter.models import hub
 from scadapter.models.adapter import Adapter
-from scadapter.pipelines.stages.calibration import CALIBRATION_IMAGES
+from scadapter.pipelines.stages.calibration import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES
 
 PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
 _JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
@@ -114,7 +114,8 @@ def stage_costs(
     styles, renderings = recipe.styles.values(), contents * len(recipe.looks)
     picture = _picture_bytes(recipe)
     trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
-    controls = min(contents, CALIBRATION_IMAGES) * (recipe.triplets.keep.min_style is None)
+    controls = min(contents, CALIBRATION_IMAGES) + min(contents, PALETTE_ONLY_IMAGES)
+    controls *= recipe.triplets.keep.min_style is None
     steps = recipe.triplets.sampling.model_copy(update={"steps": PLAIN_STEPS} if plain else {})
     rendering = sum(
         sampling_cost(unit, steps, style.denoise or recipe.triplets.denoise) + unit.encoding

@@ -18,7 +18,7 @@ from scadapter.data.files import read_json, write_bytes, write_json
 from scadapter.data.images import to_jpeg
 from scadapter.data.pixels import to_tensor
 from scadapter.data.renderings import Rendering, Renderings
-from scadapter.data.shards import CONTROLS, RENDERINGS, Meta, Place, Shards
+from scadapter.data.shards import CONTROLS, PALETTE_ONLY, RENDERINGS, Meta, Place, Shards
 from scadapter.data.sheets import contact_sheet, crossed_out, titled_sheet
 from scadapter.models.metrics.plain import EDGE_SIDE
 from scadapter.pipelines.running.context import Context
@@ -72,11 +72,12 @@ def training_renderings(context: Context, shards: Shards) -> Renderings:
 def screen(context: Context) -> dict[str, Any]:
     """Write the verdicts and their sheets, and return the counts and thresholds of each style."""
     recipe, shards = context.recipe, context.shards()
-    renderings, controls = (_by_style(shards, group) for group in (RENDERINGS, CONTROLS))
+    groups = {group: _by_style(shards, group) for group in (RENDERINGS, CONTROLS, PALETTE_ONLY)}
+    renderings = groups[RENDERINGS]
     outcomes: dict[str, dict[str, Samples]] = {}
     counts: dict[str, dict[str, Any]] = {}
     for style in recipe.looks:
-        verdicts, measured = _judge(context, style, renderings, controls[style])
+        verdicts, measured = _judge(context, style, groups)
         outcomes[style] = {verdict: [] for verdict in _VERDICTS}
         for sample, verdict in zip(renderings[style], verdicts, strict=True):
             outcomes[style][verdict].append(sample)
@@ -89,7 +90,7 @@ def screen(context: Context) -> dict[str, Any]:
     }
     write_json(context.folder / "rejected.json", {"version": 1, "rejected": rejected}, None)
     _write_overview(context, renderings, set(rejected))
-    _write_verdicts(context, outcomes, controls)
+    _write_verdicts(context, outcomes, groups)
     rows = [(style, *figures.values()) for style, figures in counts.items()]
     context.tracker.table("filter", ("style", *counts[ORIGINAL]), rows)
     _check_enough(context, outcomes)
@@ -104,13 +105,14 @@ def _by_style(shards: Shards, group: str) -> dict[str, Samples]:
 
 
 def _judge(
-    context: Context, name: str, renderings: dict[str, Samples], controls: Samples
+    context: Context, name: str, groups: dict[str, dict[str, Samples]]
 ) -> tuple[list[str], dict[str, float | None]]:
     """The verdict on each rendering in the style `name`, and the figures that were measured."""
-    samples, keep = renderings[name], context.recipe.triplets.keep
+    renderings, keep = groups[RENDERINGS], context.recipe.triplets.keep
+    samples, separation, wins = renderings[name], None, None
     if name == ORIGINAL:
-        return ["kept"] * len(samples), {"min_structure": None, "separation": None}
-    style, separation = context.recipe.styles[name], None
+        return ["kept"] * len(samples), dict.fromkeys(("min_structure", "separation", "wins"))
+    style = context.recipe.styles[name]
 
     def column(key: str) -> np.ndarray:
         return np.array([meta[key] for _, meta in samples])
@@ -123,10 +125,13 @@ def _judge(
     elif keep.min_style is not None:
         took_style = column("style_score") >= keep.min_style * column("strength")
     else:
-        took_style, separation = judge_style(*_read_shifts(context, name, samples, controls))
+        (own, controls, palette_only), direction = _read_shifts(
+            context, name, [group[name] for group in groups.values()]
+        )
+        took_style, separation, wins = judge_style(own, controls, palette_only, direction)
     faults = [column("structure_score") < least, ~took_style]
     verdicts = np.select(faults, ["lost_content", "no_style"], "kept").tolist()
-    return verdicts, {"min_structure": least, "separation": separation}
+    return verdicts, {"min_structure": least, "separation": separation, "wins": wins}
 
 
 def _first_pairs(context: Context, styled: Samples, originals: Samples) -> list[torch.Tensor]:
@@ -142,22 +147,22 @@ def _first_pairs(context: Context, styled: Samples, originals: Samples) -> list[
 
 
 def _read_shifts(
-    context: Context, name: str, renderings: Samples, controls: Samples
-) -> tuple[Shifts, Shifts, np.ndarray]:
-    """Those of the renderings and of the controls, and the style's direction in the same space."""
-    paths = {p.shard: shifts_path(context.folder, p.shard) for p, _ in renderings + controls}
+    context: Context, name: str, groups: list[Samples]
+) -> tuple[list[Shifts], np.ndarray]:
+    """Those of each group, and the style's direction in the same space."""
+    names = {place.shard for samples in groups for place, _ in samples}
+    paths = {shard: shifts_path(context.folder, shard) for shard in names}
     is_whole = all(path.exists() for path in paths.values())  # Version 1 kept only style_score.
     stored = {shard: np.load(path) for shard, path in paths.items() if is_whole}
 
     def gather(samples: Samples) -> Shifts:
         vectors = [stored[p.shard][p.row] if is_whole else [m["style_score"]] for p, m in samples]
         contents = np.array([int(meta["content"], 16) for _, meta in samples], np.uint64)
-        return Shifts(
-            np.array(vectors, float), contents, np.array([m["strength"] for _, m in samples])
-        )
+        strengths = np.array([meta["strength"] for _, meta in samples])
+        return Shifts(np.array(vectors, float), contents, strengths)
 
     direction = read_style(context, name).direction.double().numpy() if is_whole else np.ones(1)
-    return gather(renderings), gather(controls), direction
+    return list(map(gather, groups)), direction
 
 
 def _check_enough(context: Context, outcomes: dict[str, dict[str, Samples]]) -> None:
@@ -195,12 +200,13 @@ def _write_overview(context: Context, renderings: dict[str, Samples], rejected: 
 
 
 def _write_verdicts(
-    context: Context, outcomes: dict[str, dict[str, Samples]], controls: dict[str, Samples]
+    context: Context, outcomes: dict[str, dict[str, Samples]], made: dict[str, dict[str, Samples]]
 ) -> None:
-    """For each style, a row of its controls and a row for each verdict."""
+    """For each style, two rows of controls and a row for each verdict."""
     shards, groups = context.shards(), {}
     for style in context.recipe.styles:
-        rows = {"controls, rendered without the style": controls[style]}
+        rows = {"controls, rendered without the style": made[CONTROLS][style]}
+        rows["rendered with its palette alone"] = made[PALETTE_ONLY][style]
         rows |= {_VERDICTS[verdict]: samples for verdict, samples in outcomes[style].items()}
         for words, samples in rows.items():
             images = [shards.read(place).image() for place, _ in samples[:10]]

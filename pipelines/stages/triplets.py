@@ -20,7 +20,16 @@ from scadapter.data.grouping import in_batches
 from scadapter.data.images import to_jpeg
 from scadapter.data.pixels import to_image, to_tensor
 from scadapter.data.seeds import derive_rng, derive_seed
-from scadapter.data.shards import CONTROLS, HELD_OUT, RENDERINGS, Meta, Place, Record, bucket_name
+from scadapter.data.shards import (
+    CONTROLS,
+    HELD_OUT,
+    PALETTE_ONLY,
+    RENDERINGS,
+    Meta,
+    Place,
+    Record,
+    bucket_name,
+)
 from scadapter.data.views import Views
 from scadapter.models.backbone import Backbone, Text
 from scadapter.models.extractors import Clip
@@ -28,7 +37,7 @@ from scadapter.models.metrics.plain import structure_similarity
 from scadapter.models.palette import towards_palette
 from scadapter.models.sampling import Draw, sample, seeded
 from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.stages.calibration import CALIBRATION_IMAGES
+from scadapter.pipelines.stages.calibration import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES
 from scadapter.pipelines.stages.loras import PreparedStyle, read_style, style_prompt
 from scadapter.pipelines.stages.picks import read_picks
 from scadapter.pipelines.stages.screening import screen, shifts_path
@@ -43,6 +52,10 @@ class Unit(NamedTuple):
     style: str
     samples: list[tuple[Place, Meta]]
 
+    @property
+    def is_control(self) -> bool:
+        return self.group in (CONTROLS, PALETTE_ONLY)
+
 
 def work(context: Context) -> None:
     shards, renderer = context.shards(), Renderer(context)
@@ -55,7 +68,7 @@ def work(context: Context) -> None:
 
 
 def finish(context: Context) -> dict[str, Any]:
-    units, groups = _units(context), (RENDERINGS, HELD_OUT, CONTROLS)
+    units, groups = _units(context), (RENDERINGS, HELD_OUT, CONTROLS, PALETTE_ONLY)
     names = {group: [unit.name for unit in units if unit.group == group] for group in groups}
     context.shards().write_catalogue(names, context.buckets)
     return screen(context)
@@ -64,13 +77,12 @@ def finish(context: Context) -> dict[str, Any]:
 def _units(context: Context) -> list[Unit]:
     recipe, picks = context.recipe, read_picks(context)
     measured = [name for name, style in recipe.styles.items() if not style.filter]
+    measured = measured if recipe.triplets.keep.min_style is None else []
     groups = {
         RENDERINGS: (recipe.looks, picks),
         HELD_OUT: (recipe.looks, list(context.shards("curate").scan([HELD_OUT]))),
-        CONTROLS: (
-            measured if recipe.triplets.keep.min_style is None else [],
-            picks[:CALIBRATION_IMAGES],
-        ),
+        CONTROLS: (measured, picks[:CALIBRATION_IMAGES]),
+        PALETTE_ONLY: (measured, picks[:PALETTE_ONLY_IMAGES]),
     }
     return [
         Unit(f"{group}-{style}-{number:04d}", group, style, samples)
@@ -115,7 +127,7 @@ class Renderer(Predictor):
             self.unit, self.prepared, self.scale_lora, self.shifts = unit, None, None, {}
             if unit.style != ORIGINAL and not context.recipe.styles[unit.style].filter:
                 self.prepared = read_style(context, unit.style)
-                if (lora := self.prepared.lora) and unit.group != CONTROLS:
+                if (lora := self.prepared.lora) and not unit.is_control:
                     self.scale_lora = stack.enter_context(self.backbone.lora(lora, str(lora)))
             batches = in_batches(unit.samples, context.recipe.trainer.batch_size, kind)
             records = [record for batch in self.over(batches, load) for record in batch]
@@ -147,8 +159,8 @@ class Renderer(Predictor):
     def _diffuse(self, prepared: PreparedStyle, pixels: Tensor, metas: list[Meta]) -> Tensor:
         """A partial strength scales all that carries the style: LoRA, prompt and palette.
 
-        A control has the same start and noise, and neither the LoRA nor a prompt that describes the
-        style. It keeps a trigger, which means nothing without the LoRA.
+        Both kinds of control have the rendering's noise, and neither the LoRA nor a prompt that
+        describes the style. They keep a trigger, which means nothing without the LoRA.
         """
         recipe, strength = self.context.recipe, metas[0]["strength"]
         style, words = recipe.styles[self.unit.style], recipe.style_words
@@ -159,13 +171,13 @@ class Renderer(Predictor):
             prompts = [style_prompt(prompt, meta["caption"], words) for meta in metas]
             return self.backbone.encode_text(prompts)
 
-        text = encode("" if self.unit.group == CONTROLS and style.prompt else prepared.prompt)
+        text = encode("" if self.unit.is_control and style.prompt else prepared.prompt)
         if strength < 1:
             text = encode("").towards(text, strength)
         seeds = [derive_seed(recipe.seed, "render", meta["key"]) for meta in metas]
         denoise = recipe.triplets.denoise if style.denoise is None else style.denoise
         # Noise hardly touches a picture's mean colour, so img2img would keep the content's.
-        palette = prepared.palette
+        palette = None if self.unit.group == CONTROLS else prepared.palette
         start = None if palette is None else towards_palette(pixels, palette, strength)
         draw = Draw(pixels, text, seeded(seeds), denoise, start=start)
         return sample(self.backbone, recipe.triplets.sampling, draw)
@@ -174,7 +186,7 @@ class Renderer(Predictor):
         settings = self.context.recipe.triplets
         rng = derive_rng(self.context.recipe.seed, "strength", meta["key"], unit.style)
         if (
-            unit.group != RENDERINGS
+            unit.group in (HELD_OUT, CONTROLS)
             or unit.style == ORIGINAL
             or rng.random() >= settings.partial_share
         ):

@@ -38,19 +38,34 @@ def shifts(rng, strengths, effect):
     return Shifts(vectors, np.arange(count), strengths)
 
 
+def judged(renderings, controls, effect):
+    """`effect` is the part of the renderings' way that their palette-only twins did not go."""
+    twins = renderings.vectors - np.outer(effect * renderings.strengths, DIRECTION)
+    twins += np.random.default_rng(0).normal(0, 1e-5, twins.shape)
+    palette_only = Shifts(twins[:40], renderings.contents[:40], renderings.strengths[:40])
+    return judge_style(renderings, controls, palette_only, DIRECTION)
+
+
+def test_a_style_that_is_mostly_its_palette_passes_unless_its_lora_adds_nothing():
+    rng = np.random.default_rng(0)
+    renderings, controls = shifts(rng, np.ones(300), 1), shifts(rng, np.ones(100), 0)
+    assert judged(renderings, controls, 0.05).took_style.mean() > 0.95
+    assert not judged(renderings, controls, 0).took_style.any()
+
+
 @given(st.integers(0, 999))
 def test_a_style_that_does_nothing_fails_and_one_that_works_passes(seed):
     rng = np.random.default_rng(seed)
     strengths, controls = rng.choice([1, 1, 1, 1, 0.7, 0.4], 300), shifts(rng, np.ones(100), 0)
-    idle, working = (judge_style(shifts(rng, strengths, n), controls, DIRECTION) for n in (0, 1))
+    idle, working = (judged(shifts(rng, strengths, n), controls, n) for n in (0, 1))
     assert idle.took_style.mean() < 0.1 < 0.8 < working.took_style.mean()
     assert idle.separation < 0.4 < working.separation
 
 
 def test_of_a_style_that_works_on_some_images_those_alone_pass():
-    rng, works = np.random.default_rng(0), np.arange(400) < 280
+    rng, works = np.random.default_rng(0), np.arange(400) % 5 > 0
     controls = shifts(rng, np.ones(100), 0)
-    verdicts = judge_style(shifts(rng, np.ones(400), works), controls, DIRECTION)
+    verdicts = judged(shifts(rng, np.ones(400), works), controls, works)
     assert verdicts.took_style[works].mean() > 0.95
     assert verdicts.took_style[~works].mean() < 0.1
 
@@ -67,6 +82,7 @@ def test_on_the_trained_stand_in_a_working_lora_passes_and_an_idle_one_stops_the
     (tmp_path / "styles.yaml").write_text("violet: {imitate: violet}")
     settings = [f"styles={tmp_path / 'styles.yaml'}", "models.clip=standin:tiny-clip"]
     settings += ["resolution=64", "curate.held_out=2", "curate.picks.photos=40", "loras.steps=40"]
+    settings += ["triplets.denoise=0.75"]  # As in `sd15`, so that the palette has an effect.
     run(tmp_path / "run", "--until=triplets", *settings, recipe="demo")
     counts = read_counts(tmp_path / "run", "triplets")["styles"]["violet"]
     assert counts["kept"] >= 32
