@@ -1,4 +1,4 @@
-# StyDiff on the small trained stand-ins, with the real VGG-16: within 15 minutes on 2 cores.
+# StyDiff on the small trained stand-ins, with the real VGG-16.
 method: stydiff
 resolution: 96
 models:
