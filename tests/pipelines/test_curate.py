@@ -3,7 +3,6 @@ import hashlib
 import io
 import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -20,7 +19,15 @@ from scadapter.data.files import read_json
 from scadapter.data.images import decode_image
 from scadapter.pipelines.embedding import Embedder
 from scadapter.pipelines.running.records import read_counts
-from tests.support.pictures import distance, encoded, fill_folder, huge_png, picture
+from tests.support.pictures import (
+    HUGE_SIDE,
+    distance,
+    encoded,
+    fill_folder,
+    huge_png,
+    leave_no_room_for_the_huge_png,
+    picture,
+)
 from tests.support.runs import command, modified_times, refused, run, start, wait_for
 
 ONLY = ("--only", "curate")
@@ -258,15 +265,12 @@ def test_a_limit_takes_the_start_of_each_local_tar(tmp_path):
 def test_a_folder_with_strays_under_a_memory_cap(tmp_path):
     source = fill_folder(tmp_path / "in", 12)
     shutil.copy(source / "3.jpg", source / "=copy.jpg")
-    (source / "huge.png").write_bytes(huge_png(60_000))  # 3.6 GB once decoded.
+    (source / "huge.png").write_bytes(huge_png(HUGE_SIDE))
     (source / "broken.jpg").write_bytes(b"no")
     picture(50, (20, 20)).save(source / "small.png")
 
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
-
     arguments = command(tmp_path / "run", *ONLY, f"curate.source={source}")
-    subprocess.run(arguments, preexec_fn=cap, check=True)
+    subprocess.run(arguments, preexec_fn=leave_no_room_for_the_huge_png, check=True)
     assert len({sample["sha256"] for sample in samples(tmp_path / "run")}) == 12
     assert len(samples(tmp_path / "run")) == 12
     assert sorted(skipped(tmp_path / "run").values()) == [

@@ -1,5 +1,4 @@
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,14 @@ from PIL import ExifTags, Image
 
 from scadapter import SCAdapterPipeline
 from scadapter.configs.locations import standins_folder
-from tests.support.pictures import distance, fill_folder, huge_png, picture
+from tests.support.pictures import (
+    HUGE_SIDE,
+    distance,
+    fill_folder,
+    huge_png,
+    leave_no_room_for_the_huge_png,
+    picture,
+)
 from tests.support.runs import cli, error_of, modified_times
 
 
@@ -88,10 +94,10 @@ def test_a_mistake_is_named_and_nothing_is_written(stylize, line, message, tmp_p
 
 
 def test_a_huge_image_is_refused_under_a_memory_cap_without_a_traceback(stylize, tmp_path):
-    (tmp_path / "huge.png").write_bytes(huge_png(60_000))
+    (tmp_path / "huge.png").write_bytes(huge_png(HUGE_SIDE))
     result = subprocess.run(
         [sys.executable, "-m", "scadapter", *stylize("--content huge.png --style styles --out o")],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9)),
+        preexec_fn=leave_no_room_for_the_huge_png,
         capture_output=True,
         text=True,
         check=False,

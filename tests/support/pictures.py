@@ -1,6 +1,7 @@
 """Pictures that tests make for themselves."""
 
 import io
+import resource
 import struct
 import zlib
 
@@ -31,6 +32,14 @@ def distance(first, second):
     """The mean difference, in levels of 255."""
     assert first.size == second.size
     return np.abs(np.asarray(first, float) - np.asarray(second, float)).mean()
+
+
+HUGE_SIDE = 75_000  # 5.6 GB once decoded.
+
+
+def leave_no_room_for_the_huge_png():
+    """The limit counts reserved addresses too, of which the libraries alone take about 2 GB."""
+    resource.setrlimit(resource.RLIMIT_DATA, (HUGE_SIDE**2, HUGE_SIDE**2))
 
 
 def huge_png(side):
