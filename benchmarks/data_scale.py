@@ -20,13 +20,13 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from scadapter.configs.loading import load_recipe
-from scadapter.data.buckets import Buckets
-from scadapter.data.copies import find_matches, find_originals
-from scadapter.data.files import read_json, write_json
-from scadapter.data.renderings import Renderings
-from scadapter.data.schedule import Schedule
-from scadapter.data.shards import RENDERINGS, TRAIN, Place, Record, Shards
-from scadapter.data.sources.source import Plan
+from scadapter.data.datasets.renderings import Renderings
+from scadapter.data.datasets.schedule import Schedule
+from scadapter.data.imaging.buckets import Buckets
+from scadapter.data.imaging.copies import find_matches, find_originals
+from scadapter.data.sources.source import ShardPlan
+from scadapter.data.storage.files import read_json, write_json
+from scadapter.data.storage.shards import RENDERINGS, TRAIN, Record, SampleId, Shards
 
 PHOTOS = Path(__file__).parents[1] / "pipelines/standins/demo/photos"
 WORDS = (
@@ -97,7 +97,7 @@ def selection(folder: Path) -> None:
 
 def plan(folder: str, limit: str) -> None:
     overrides = [f"curate.source={folder}/*.parquet", f"curate.limit={limit}"]
-    Plan(Path(folder) / f".{limit}", load_recipe("sd15", overrides).curate)
+    ShardPlan(Path(folder) / f".{limit}", load_recipe("sd15", overrides).curate)
 
 
 def resuming(folder: Path) -> None:
@@ -107,7 +107,7 @@ def resuming(folder: Path) -> None:
     metas = [base | {"key": f"{n:016x}", "caption": text} for n, text in enumerate(texts)]
     shards.write("one", (Record(meta, "safetensors", bytes(1000)) for meta in metas))
     index, styled = read_json(folder / "index/one.json"), []
-    for style in recipe.looks:
+    for style in recipe.style_names:
         for chunk in range(10):
             contents = [{"content": f"{chunk}{meta['key']}"} | meta for meta in metas]
             index["samples"] = [meta | {"style": style, "strength": 1} for meta in contents]
@@ -129,7 +129,7 @@ def resume(folder: str, steps: str) -> None:
     schedule = Schedule(shards, {}, Renderings(shards, RENDERINGS), Buckets(512, 1), settings, 0)
     for step in range(90_000, 90_000 + int(steps)):
         for sample in schedule.samples(step, range(8)).vanilla:  # One of 8 ranks.
-            assert isinstance(sample, Place)
+            assert isinstance(sample, SampleId)
             shards.read(sample)
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from scadapter.models.precision import choose_dtype
-from scadapter.pipelines.running.team import Team
+from scadapter.models.diffusion.precision import choose_dtype
+from scadapter.pipelines.runtime.distributed import DistributedContext
 
-DEVICE = Team().device
+DEVICE = DistributedContext().device
 DTYPE = choose_dtype("auto", DEVICE)
 ON_GPU = DEVICE.type == "cuda"
 _PROBE = torch.ones(1280, 1280)

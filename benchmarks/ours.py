@@ -13,20 +13,21 @@ from benchmarks.measuring import ON_GPU, Usage, measured, timed
 from scadapter import SCAdapterPipeline
 from scadapter.configs.loading import change_recipe
 from scadapter.configs.recipe import Recipe
-from scadapter.data.files import write_json
-from scadapter.data.images import find_images
-from scadapter.data.pixels import to_tensor
-from scadapter.data.shards import RENDERINGS, TRAIN
+from scadapter.data.imaging.images import find_images
+from scadapter.data.imaging.pixels import to_tensor
+from scadapter.data.storage.files import write_json
+from scadapter.data.storage.shards import RENDERINGS, TRAIN
 from scadapter.models.baselines.styleid import StyleID
-from scadapter.models.palette import mean_palette
+from scadapter.models.layers.palette import mean_palette
 from scadapter.pipelines.evaluation.scoring import square
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.graph import select_stages
-from scadapter.pipelines.running.runner import Job, execute
-from scadapter.pipelines.running.team import Team
-from scadapter.pipelines.stages import adapter, encode, extractor, loras, triplets
+from scadapter.pipelines.runner.execution import Job, execute
+from scadapter.pipelines.runner.planning import select_stages
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.distributed import DistributedContext
+from scadapter.pipelines.runtime.stage_outputs import STYLE_VERSION
+from scadapter.pipelines.stages import adapter, encode, extractor, triplets
 from scadapter.pipelines.standins import DEMO
-from scadapter.pipelines.training.logbook import read_metrics
+from scadapter.pipelines.training.metrics_logger import read_metrics
 
 PHOTOS = find_images(DEMO / "photos")
 CAPTION = "The image shows an animal standing on green grass in front of some trees and a blue sky."
@@ -62,13 +63,16 @@ class Ours:
         return Context(recipe or self.recipe, self.run, stage)
 
     def until(self, stage: str) -> None:
-        execute(Job(self.recipe, self.run, select_stages(self.recipe, until=stage)), Team())
+        execute(
+            Job(self.recipe, self.run, select_stages(self.recipe, until=stage)),
+            DistributedContext(),
+        )
 
     def encoding(self) -> tuple[Usage, float]:
         """For each image, with the bytes that it takes in the cache."""
         self.until("encode")
         context = self.context("encode")
-        encoder, source = encode.Encoder(context), context.shards("curate")
+        encoder, source = encode.CacheEncoder(context), context.shards("curate")
         (name,), count = source.catalogue(TRAIN), source.count(TRAIN)
         _ = encoder.encoders.vae, encoder.encoders.clip
         size = context.shards().read_index(name).size / count
@@ -77,7 +81,7 @@ class Ours:
     def extraction(self, images: list[Image.Image]) -> Usage:
         """CLIP's two passes over `images`, and then the whole `extractor` stage."""
         self.until("extractor")
-        clip = encode.Encoder(self.context("encode")).encoders.clip
+        clip = encode.CacheEncoder(self.context("encode")).encoders.clip
         pixels = torch.stack(list(map(to_tensor, images)))
         return timed(
             lambda: (clip.features(pixels), extractor.finish(self.context("extractor"))),
@@ -119,13 +123,13 @@ class Ours:
         change = {"resolution": side, "styles": {"warm": {"filter": None, "prompt": prompt}}}
         change |= {"trainer": {"batch_size": max(2, self.batch)}}
         context = self.context("triplets", change_recipe(self.recipe, change, self.run))
-        source, renderer = context.shards("curate"), triplets.Renderer(context)
+        source, renderer = context.shards("curate"), triplets.ShardRenderer(context)
         samples = list(source.scan(source.catalogue(TRAIN)))
         _, width = renderer.backbone.controlnet("canny"), renderer.clip.projector.shape[1]
         palette = mean_palette([to_tensor(source.read(samples[0][0]).image())]).tolist()
-        prepared = {"version": loras.VERSION, "direction": [1.0] * width, "palette": palette}
+        prepared = {"version": STYLE_VERSION, "direction": [1.0] * width, "palette": palette}
         write_json(self.run / "loras/warm/style.json", prepared)
-        unit = triplets.Unit("timed", RENDERINGS, "warm", samples)
+        unit = triplets.RenderUnit("timed", RENDERINGS, "warm", samples)
         return timed(lambda: renderer.render(unit), len(samples))
 
     def sampling(

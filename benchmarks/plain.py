@@ -15,10 +15,10 @@ from torch.nn.functional import mse_loss
 
 from benchmarks.measuring import DEVICE, DTYPE
 from scadapter.configs.recipe import Recipe
-from scadapter.data.pixels import to_tensor
-from scadapter.models import hub
-from scadapter.models.hints import make_hints
-from scadapter.pipelines.estimates import PLAIN_EPOCHS, PLAIN_STEPS
+from scadapter.data.imaging.pixels import to_tensor
+from scadapter.models.diffusion.sampling import make_control_images
+from scadapter.models.loading import hub
+from scadapter.pipelines.commands.estimates import PLAIN_EPOCHS, PLAIN_STEPS
 
 
 def write_ip_adapter(path: Path, unet: Any, embedding: int, scale: float = 0.02) -> Path:
@@ -89,7 +89,7 @@ class Plain:
         paper, embedding = self.recipe.presets["paper"], self.clip(self.seen([style]))[None]
         self.pipe(
             "",
-            image=make_hints(to_tensor(content)[None], "canny"),
+            image=make_control_images(to_tensor(content)[None], "canny"),
             ip_adapter_image_embeds=[torch.cat([torch.zeros_like(embedding), embedding])],
             num_inference_steps=paper.steps,
             guidance_scale=paper.guidance,
@@ -105,7 +105,7 @@ class Plain:
         pipe(
             prompt,
             image=content,
-            control_image=make_hints(to_tensor(content)[None], "canny"),
+            control_image=make_control_images(to_tensor(content)[None], "canny"),
             strength=settings.denoise,
             num_inference_steps=PLAIN_STEPS,
             guidance_scale=settings.sampling.guidance,

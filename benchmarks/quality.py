@@ -10,13 +10,13 @@ from pathlib import Path
 from scadapter.commands import set_up_logging
 from scadapter.configs.loading import change_recipe, load_recipe
 from scadapter.configs.recipe import Recipe
-from scadapter.data.shards import HELD_OUT
-from scadapter.pipelines.estimates import PLAIN_STEPS
+from scadapter.data.storage.shards import HELD_OUT
+from scadapter.pipelines.commands.estimates import PLAIN_STEPS
 from scadapter.pipelines.evaluation.protocols import FolderPairs
-from scadapter.pipelines.evaluation.scoring import Scorer
+from scadapter.pipelines.evaluation.scoring import GridScorer
 from scadapter.pipelines.evaluation.stylers import run_pipeline
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.stages.triplets import Renderer, Unit
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.stages.triplets import RenderUnit, ShardRenderer
 
 FULL_SIZE = load_recipe("sd15")
 SLOW = {"steps": PLAIN_STEPS, "scheduler": "ddim"}
@@ -28,7 +28,7 @@ def sampling(recipe: Recipe, run: Path, scratch: Path) -> None:
     pipe = run_pipeline(context)
     protocol = FolderPairs(Context(recipe, scratch, ""), "", recipe.evaluate.artistic)
     scorer, own = (
-        Scorer(["gm", "ssim", "pd"], recipe.resolution, context.team.device),
+        GridScorer(["gm", "ssim", "pd"], recipe.resolution, context.dist.device),
         pipe.settings,
     )
     for sampler in (SLOW, *(one.sampling.model_dump(include=KEYS) for one in (FULL_SIZE, recipe))):
@@ -47,12 +47,12 @@ def triplets(recipe: Recipe, run: Path) -> None:
     for sampler in (SLOW, FULL_SIZE.triplets.sampling.model_dump(include=KEYS)):
         changed = change_recipe(recipe, {"triplets": {"sampling": sampler}}, run)
         context = Context(changed, run, "triplets")
-        renderer, samples = Renderer(context), list(context.shards("curate").scan([HELD_OUT]))
+        renderer, samples = ShardRenderer(context), list(context.shards("curate").scan([HELD_OUT]))
         metas = [
             record.meta
             for name, style in recipe.styles.items()
             if not style.filter
-            for record in renderer.render(Unit("", HELD_OUT, name, samples))
+            for record in renderer.render(RenderUnit("", HELD_OUT, name, samples))
         ]
         means = {
             k: sum(m[k] for m in metas) / len(metas) for k in ("structure_score", "style_score")

@@ -14,8 +14,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from scadapter.configs.loading import load_recipe
-from scadapter.data.files import write_json
-from scadapter.models.vdvae import Architecture, Vdvae
+from scadapter.data.storage.files import write_json
+from scadapter.models.stydiff.vdvae import Architecture, Vdvae
 from scadapter.pipelines.standins.builders import save_open_clip, save_timm
 
 COMMIT = "0" * 40

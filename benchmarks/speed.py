@@ -21,9 +21,9 @@ from scadapter.commands import set_up_logging
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
 from scadapter.configs.recipe import Recipe
-from scadapter.data.files import write_json
-from scadapter.models import hub
-from scadapter.pipelines import estimates
+from scadapter.data.storage.files import write_json
+from scadapter.models.loading import hub
+from scadapter.pipelines.commands import estimates
 from scadapter.pipelines.evaluation.scoring import square
 
 RESULTS = Path(__file__).parent / "results"
@@ -44,10 +44,10 @@ JOBS: dict[str, tuple[str, str, float, float]] = {
 def with_models(name: str, cache: Path) -> tuple[Recipe, str]:
     """The real weights if all are in the hub's cache, or else random ones. Nothing is fetched."""
     recipe = load_recipe(name)
-    named = {f"models.{role}": place for role, place in recipe.models if place}
+    named = {f"models.{role}": location for role, location in recipe.models if location}
     try:
-        for role, place in recipe.models:
-            _ = place and hub.locate(place, hub.LAYOUTS[role], download=False)
+        for role, location in recipe.models:
+            _ = location and hub.locate(location, hub.LAYOUTS[role], download=False)
         hub.locate_file(str(recipe.presets["fast"].lora), download=False)
         return recipe, "real"
     except UserError:
@@ -104,7 +104,7 @@ def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], 
 
     def cost(preset: str) -> float:
         return (
-            estimates.sampling_cost(sampled, presets[preset], twins=sampled.has_twins)
+            estimates.sampling_cost(sampled, presets[preset], same_halves=sampled.has_same_halves)
             + 3 * sampled.clip
         )
 

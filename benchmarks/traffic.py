@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.data_scale import measure
-from scadapter.pipelines.running.records import read_counts
+from scadapter.pipelines.runtime.run_files import read_counts
 
 PARAMETERS = {"sd15": 25_000_000, "sdxl": 307_000_000}
 ASSUMED_SECONDS = {"sd15": 1 / 160, "sdxl": 1 / 20}  # For one sample on one GPU.

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.data_scale import PHOTOS, measure
-from scadapter.data.images import find_images, load_image
+from scadapter.data.imaging.images import find_images, load_image
 
 
 def main(folder: Path) -> None:

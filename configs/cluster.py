@@ -5,14 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from scadapter.configs.dependence import STAGES
 from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.errors import UserError
-from scadapter.configs.fields import Count, Section, Whole
+from scadapter.configs.fields import BaseConfig, Count, Whole
 
-StageName = Literal[
-    "curate", "picks", "loras", "triplets", "encode", "extractor", "pairs",
-    "adapter", "export", "evaluate",
-]  # fmt: skip
+StageName = Literal[*STAGES, "picks"]  # type: ignore[valid-type]
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
 _ADVICE = (
     "would put a secret into the job scripts. Export it in the shell that submits, "
@@ -52,7 +50,7 @@ def _seconds(limit: str) -> int:
 Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
 
 
-class Resources(Section):
+class ResourcesConfig(BaseConfig):
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None
@@ -70,20 +68,22 @@ class Resources(Section):
     sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], Line | None] = {}
 
 
-class Cluster(Resources):
+class ClusterConfig(ResourcesConfig):
     """Values for every job, and under `stages` what differs for each stage."""
 
-    stages: dict[StageName, Resources] = {}
+    stages: dict[StageName, ResourcesConfig] = {}
 
-    def resources(self, stage: str) -> Resources:
+    def resources(self, stage: str) -> ResourcesConfig:
         values: dict[str, Any] = self.model_dump(exclude={"stages"})
-        own = next((value for name, value in self.stages.items() if name == stage), Resources())
+        own = next(
+            (value for name, value in self.stages.items() if name == stage), ResourcesConfig()
+        )
         for key in own.model_fields_set:
             value = getattr(own, key)
             if key == "setup":
                 value = self.setup + value
             values[key] = values[key] | value if isinstance(value, dict) else value
-        resources = Resources(**values)
+        resources = ResourcesConfig(**values)
         if 0 < _seconds(resources.time) < 2 * resources.warning_seconds:
             raise UserError(
                 f"With a time of {resources.time}, {stage} would be told to requeue before it got "
@@ -92,5 +92,5 @@ class Cluster(Resources):
         return resources
 
 
-def load_cluster(name: str) -> Cluster:
-    return validate(Cluster, read_document(find_document("cluster", name)))
+def load_cluster(name: str) -> ClusterConfig:
+    return validate(ClusterConfig, read_document(find_document("cluster", name)))

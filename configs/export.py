@@ -7,40 +7,53 @@ from typing import Any
 
 from scadapter.configs.documents import did_you_mean, validate
 from scadapter.configs.errors import UserError
-from scadapter.configs.fields import Count, Name, Section
-from scadapter.configs.methods import MethodName
-from scadapter.configs.schema import ContentSource, Models, Network, Preset
+from scadapter.configs.fields import BaseConfig, Count, Name
+from scadapter.configs.frozen_models import ModelsConfig
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.registry import MethodName, find_method
+from scadapter.configs.sampling import PresetConfig
+from scadapter.configs.training import ContentSource, NetworkConfig
 
 VERSION = 2  # Version 1 lacks some of the keys, and means their defaults.
 WEIGHTS, CONFIG = "adapter.safetensors", "config.json"
 
 
-class ExportConfig(Section):
+class ExportConfig(BaseConfig):
     version: int = VERSION
     method: MethodName = "scadapter"
-    models: Models  # Hub ids carry the commit that was trained with.
+    models: ModelsConfig  # Hub ids carry the commit that was trained with.
     resolution: Count
-    network: Network = Network()  # These two are for methods that train on triplets.
+    network: NetworkConfig = NetworkConfig()  # These two are for methods that train on triplets.
     content_source: ContentSource = "grey"
     options: dict[str, Any] = {}  # The recipe's section that is named after the method.
-    sampling: Preset
-    presets: dict[Name, Preset] = {}
+    sampling: PresetConfig
+    presets: dict[Name, PresetConfig] = {}
+
+    @classmethod
+    def from_recipe(cls, recipe: Recipe) -> ExportConfig:
+        shared = recipe.model_dump(
+            include={"method", "models", "resolution", "sampling", "presets"}
+        )
+        own = {"options": recipe.options.model_dump(mode="json")} if recipe.options else {}
+        return cls(**shared, **own)
 
     def with_models(self, others: Mapping[str, str | Path]) -> ExportConfig:
-        named = self.models.model_dump() | {role: str(place) for role, place in others.items()}
-        return self.model_copy(update={"models": validate(Models, named)})
+        named = self.models.model_dump() | {
+            role: str(location) for role, location in others.items()
+        }
+        return self.model_copy(update={"models": validate(ModelsConfig, named)})
 
     def document(self) -> dict[str, Any]:
-        """Without the keys that its method has no use for."""
+        """The content of `config.json`, without the keys that its method has no use for."""
         return self.model_dump(mode="json", include={"version", "method", *self.model_fields_set})
 
     @property
-    def all_presets(self) -> dict[str, Preset]:
+    def all_presets(self) -> dict[str, PresetConfig]:
         """Every adapter has `default` and `photo`."""
         photo = self.sampling.model_copy(update={"keep_detail": True})
         return {"default": self.sampling, "photo": photo} | self.presets
 
-    def preset(self, name: str | None) -> Preset:
+    def preset(self, name: str | None) -> PresetConfig:
         presets = self.all_presets
         if name and name not in presets:
             raise UserError(
@@ -69,8 +82,8 @@ def read_config(folder: Path) -> ExportConfig:
 
 
 def read_start(folder: Path) -> ExportConfig:
-    """Of the export that `adapter.init` names."""
+    """The config of the export that `adapter.init` names."""
     config = read_config(folder)
-    if config.method != "scadapter":
+    if not find_method(config.method).warm_starts:
         raise UserError(f"adapter.init, {folder}, is an export of {config.method}, not scadapter.")
     return config

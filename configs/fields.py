@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from scadapter.configs.locations import anchor_model, anchor_path
 
 
-class Section(BaseModel):
+class BaseConfig(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

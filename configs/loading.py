@@ -10,9 +10,10 @@ from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import CONFIG, read_start
 from scadapter.configs.locations import STANDIN
-from scadapter.configs.recipe import Recipe
-from scadapter.configs.schema import Triplets
+from scadapter.configs.recipe import Recipe, recipe_schema
+from scadapter.configs.registry import registered
 from scadapter.configs.styles import read_styles
+from scadapter.configs.triplets import TripletsConfig
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -22,7 +23,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         document = _apply(document, _parse_override(override), Path())
     # The one section whose defaults differ from those of its class.
-    defaults = {"triplets": {"sampling": Triplets().sampling.model_dump()}}
+    defaults = {"triplets": {"sampling": TripletsConfig().sampling.model_dump()}}
     return _checked(_merge(_merge(defaults, _inherited(document)), document))
 
 
@@ -60,7 +61,9 @@ def _checked(document: dict[str, Any]) -> Recipe:
         entries = document.get(section)
         if isinstance(entries, dict):
             document[section] = {key: value for key, value in entries.items() if value is not None}
-    return validate(Recipe, document)
+    named = {str(document.get("method", Recipe.model_fields["method"].default)), *document}
+    methods = (named - Recipe.model_fields.keys()) & registered("method").names
+    return validate(recipe_schema(frozenset(methods)), document)
 
 
 def dump_recipe(recipe: Recipe | dict[str, Any]) -> str:

@@ -1,15 +1,23 @@
 """A recipe: every setting of a run, and the rules that hold between its sections."""
 
+import functools
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
-from scadapter.configs import schema
-from scadapter.configs.fields import Count, Name, Ratio, Section, Whole
+from scadapter.configs.dependence import NO_STAGE, SELECTION, Affects
+from scadapter.configs.evaluation import MAX_PAIRS, WITHOUT_TRAINING, EvaluateConfig
+from scadapter.configs.extensions import Data
+from scadapter.configs.fields import BaseConfig, Count, Name, Ratio, Whole
+from scadapter.configs.frozen_models import ModelsConfig
 from scadapter.configs.keys import flatten, matches, without
-from scadapter.configs.methods import METHODS, Data, MethodName
-from scadapter.configs.schema import MAX_PAIRS, ORIGINAL, Curate, Preset, Sampling
+from scadapter.configs.operations import StorageConfig, TrainerConfig, WandbConfig
+from scadapter.configs.registry import MethodName, find_method
+from scadapter.configs.sampling import PresetConfig, SamplingConfig
+from scadapter.configs.sources import CurateConfig, PairsConfig
+from scadapter.configs.training import AdapterConfig, EncodeConfig, ExtractorConfig
+from scadapter.configs.triplets import ORIGINAL, LorasConfig, StyleConfig, TripletsConfig
 
 # The settings that only methods which train on this kind of data have.
 _ONLY_FOR: dict[Data, tuple[str, ...]] = {
@@ -22,43 +30,46 @@ _ONLY_FOR: dict[Data, tuple[str, ...]] = {
 }
 
 
-class Recipe(Section):
-    method: MethodName = "scadapter"
-    seed: Whole = 0
-    resolution: Annotated[Count, Field(multiple_of=8, ge=16, le=4096)] = 512
-    max_aspect: Annotated[Ratio, Field(le=4)] = 1.0  # Above 1 turns aspect-ratio buckets on.
-    models: schema.Models
-    styles: dict[Name, schema.Style] = {}
-    curate: Curate
-    pairs: schema.Pairs = schema.Pairs()
-    loras: schema.Loras = schema.Loras()
-    triplets: schema.Triplets = schema.Triplets()
-    encode: schema.Encode = schema.Encode()
-    extractor: schema.Extractor = schema.Extractor()
-    adapter: schema.Adapter = schema.Adapter()
-    stydiff: schema.StyDiff = schema.StyDiff()
-    sampling: Preset = Preset()
-    presets: dict[Name, Preset] = {}
-    evaluate: schema.Evaluate = schema.Evaluate()
-    trainer: schema.Trainer = schema.Trainer()
-    wandb: schema.Wandb = schema.Wandb()
-    storage: schema.Storage = schema.Storage()
+class Recipe(BaseConfig):
+    method: Annotated[MethodName, Affects("adapter")] = "scadapter"
+    seed: Annotated[Whole, SELECTION] = 0
+    resolution: Annotated[Count, Field(multiple_of=8, ge=16, le=4096), Affects("curate")] = 512
+    max_aspect: Annotated[Ratio, Field(le=4), SELECTION] = 1.0  # Above 1 turns buckets on.
+    models: Annotated[ModelsConfig, Affects("loras")]
+    styles: Annotated[dict[Name, StyleConfig], Affects("loras")] = {}
+    curate: Annotated[CurateConfig, Affects("curate")]
+    pairs: Annotated[PairsConfig, Affects("pairs")] = PairsConfig()
+    loras: Annotated[LorasConfig, Affects("loras")] = LorasConfig()
+    triplets: Annotated[TripletsConfig, Affects("triplets")] = TripletsConfig()
+    encode: Annotated[EncodeConfig, Affects("encode")] = EncodeConfig()
+    extractor: Annotated[ExtractorConfig, Affects("extractor")] = ExtractorConfig()
+    adapter: Annotated[AdapterConfig, Affects("adapter")] = AdapterConfig()
+    sampling: Annotated[PresetConfig, Affects("export")] = PresetConfig()
+    presets: Annotated[dict[Name, PresetConfig], Affects("export")] = {}
+    evaluate: Annotated[EvaluateConfig, Affects("evaluate")] = EvaluateConfig()
+    trainer: Annotated[TrainerConfig, NO_STAGE] = TrainerConfig()
+    wandb: Annotated[WandbConfig, NO_STAGE] = WandbConfig()
+    storage: Annotated[StorageConfig, NO_STAGE] = StorageConfig()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         for key in flatten(self.model_dump(mode="json", exclude_defaults=True)):
             if matches(key, self._unused):
                 raise ValueError(f"{key} does not apply to method={self.method}; leave it out")
-        for role in METHODS[self.method].needs:
+        if self.method in Recipe.model_fields or hasattr(Recipe, self.method):
+            raise ValueError(f"a method cannot be named {self.method}, which recipes use already")
+        method = find_method(self.method)
+        for role in method.models:
             if not getattr(self.models, role):
                 raise ValueError(f"method={self.method} needs models.{role}")
         self._check_triplets() if self.data == "triplets" else self._check_pairs()
         if self.evaluate.preset not in (None, "default", "photo", *self.presets):
             raise ValueError(f"evaluate.preset is {self.evaluate.preset}, which `presets` lacks")
-        if self.adapter.init and self.method != "scadapter":
-            raise ValueError("adapter.init is for method=scadapter alone")
-        if self.evaluate.baseline == "instantstyle" and self.method != "ip-adapter":
-            raise ValueError("evaluate.baseline=instantstyle needs method=ip-adapter")
+        if self.adapter.init and not method.warm_starts:
+            raise ValueError(f"adapter.init does not apply to method={self.method}")
+        if self.evaluate.baseline not in (None, *WITHOUT_TRAINING, *method.baselines):
+            choices = ", ".join((*WITHOUT_TRAINING, *method.baselines))
+            raise ValueError(f"with method={self.method}, evaluate.baseline is one of {choices}")
         for preset in (self.sampling, *self.presets.values()):
             self._check_control(preset)
         return self
@@ -85,7 +96,7 @@ class Recipe(Section):
         if self.pairs.test_contents * self.pairs.test_styles > MAX_PAIRS:
             raise ValueError(f"pairs.test_contents x pairs.test_styles is over {MAX_PAIRS:,}")
 
-    def _check_control(self, sampling: Sampling) -> None:
+    def _check_control(self, sampling: SamplingConfig) -> None:
         if sampling.control != "none" and not getattr(self.models, sampling.control):
             raise ValueError(f"control: {sampling.control} needs models.{sampling.control}")
 
@@ -93,19 +104,32 @@ class Recipe(Section):
     def _unused(self) -> list[str]:
         """A section that is named after a method is that method's alone."""
         others = [key for data, keys in _ONLY_FOR.items() if data != self.data for key in keys]
-        return [*others, *(METHODS.keys() - {self.method})]
+        return [
+            *others,
+            *(type(self).model_fields.keys() - Recipe.model_fields.keys() - {self.method}),
+        ]
 
     @property
     def data(self) -> Data:
-        return METHODS[self.method].data
+        return find_method(self.method).data
 
     @property
-    def sources(self) -> dict[str, Curate]:
-        """By the stage that turns each into shards."""
+    def options(self) -> Any:
+        """The method's own section, if it has one."""
+        return getattr(self, self.method, None)
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        data = ("pairs",) if self.data == "pairs" else ("loras", "triplets", "encode", "extractor")
+        return ("curate", *data, "adapter", "export", "evaluate")
+
+    @property
+    def sources(self) -> dict[str, CurateConfig]:
+        """The settings of each source of images, by the stage that turns it into shards."""
         if self.data != "pairs":
             return {"curate": self.curate}
         own = self.pairs.model_dump(include={"source", "limit", "held_out"})
-        return {"curate": self.curate, "pairs": schema.StyleSource(**dict(self.curate) | own)}
+        return {"curate": self.curate, "pairs": self.curate.model_copy(update=own)}
 
     @property
     def takes_metrics(self) -> bool:
@@ -113,8 +137,8 @@ class Recipe(Section):
         return self.data == "pairs" or bool(self.evaluate.protocols)
 
     @property
-    def looks(self) -> list[str]:
-        """The styles, with the untouched image first."""
+    def style_names(self) -> list[str]:
+        """The names of the styles, with that of the untouched image first."""
         return [ORIGINAL, *self.styles]
 
     @property
@@ -124,15 +148,15 @@ class Recipe(Section):
         return (*names, *[*style.keywords for style in self.styles.values()])
 
     @property
-    def trained_looks(self) -> list[str]:
-        """With `extractor.looks`, an even spread of them that starts with the untouched image."""
-        looks = self.looks
-        count = min(self.extractor.looks or len(looks), len(looks))
-        return [looks[number * len(looks) // count] for number in range(count)]
+    def trained_styles(self) -> list[str]:
+        """The styles to train on: all, or `extractor.looks` of them, evenly spaced."""
+        names = self.style_names
+        count = min(self.extractor.looks or len(names), len(names))
+        return [names[number * len(names) // count] for number in range(count)]
 
     @property
-    def evaluation_preset(self) -> Preset:
-        """`photo` samples as `default` does."""
+    def evaluation_preset(self) -> PresetConfig:
+        """The preset that `evaluate` samples with. `photo` samples as `default` does."""
         return self.presets.get(self.evaluate.preset or "", self.sampling)
 
     @property
@@ -144,5 +168,15 @@ class Recipe(Section):
         return without(self.model_dump(mode="json", exclude_defaults=not defaults), self._unused)
 
     def flat(self, defaults: bool = True) -> dict[str, Any]:
-        """The same under dotted keys."""
+        """`document`, under dotted keys."""
         return flatten(self.document(defaults))
+
+
+@functools.cache
+def recipe_schema(methods: frozenset[str]) -> type[Recipe]:
+    """`Recipe`, with a section for each of these methods that has settings of its own."""
+    sections: dict[str, Any] = {}
+    for name in sorted(methods):
+        if settings := find_method(name).settings:
+            sections[name] = Annotated[settings, Affects("adapter")], settings()
+    return create_model("Recipe", __base__=Recipe, **sections)

@@ -1,6 +1,7 @@
 """An open training pipeline for SCAdapter and StyDiff, two methods of diffusion style transfer."""
 
 # torch takes seconds to import, and the command line's help does not need it.
-lazy from scadapter.models.pipeline import SCAdapterPipeline
+lazy from scadapter.configs.extensions import Method, Metric, Renderer
+lazy from scadapter.models.inference.pipeline import SCAdapterPipeline
 
-__all__ = ["SCAdapterPipeline"]
+__all__ = ["Method", "Metric", "Renderer", "SCAdapterPipeline"]

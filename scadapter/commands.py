@@ -13,28 +13,28 @@ from typing import Any
 
 from tqdm.contrib import DummyTqdmFile
 
-from scadapter.pipelines.running import stopping
-from scadapter.pipelines.running.team import Team
+from scadapter.pipelines.runtime import stopping
+from scadapter.pipelines.runtime.distributed import DistributedContext
 lazy from scadapter.configs.cluster import load_cluster
 lazy from scadapter.configs.export import read_config
 lazy from scadapter.configs.loading import load_recipe
 lazy from scadapter.configs.locations import STANDIN
 lazy from scadapter.configs.recipe import Recipe
-lazy from scadapter.models.controls import Controls
-lazy from scadapter.models.export import locate_export
-lazy from scadapter.models.pipeline import load_pipeline
-lazy from scadapter.pipelines import stylize as files
-lazy from scadapter.pipelines import web
-lazy from scadapter.pipelines.doctor import examine
-lazy from scadapter.pipelines.evaluation.ablation import plan_ablation
-lazy from scadapter.pipelines.evaluation.ablation_table import write_table
-lazy from scadapter.pipelines.evaluation.folders import describe_scores, score_folder
-lazy from scadapter.pipelines.running.graph import select_stages, stages_of
-lazy from scadapter.pipelines.running.inputs import fetch_metric_weights, fetch_models
-lazy from scadapter.pipelines.running.runner import Job, RanksFailedError, execute
-lazy from scadapter.pipelines.running.signatures import sources_read_once
-lazy from scadapter.pipelines.standins import provide
-lazy from scadapter.pipelines.status import describe_plan, describe_run
+lazy from scadapter.models.inference.options import TransferOptions
+lazy from scadapter.models.inference.pipeline import load_pipeline
+lazy from scadapter.models.loading.export import locate_export
+lazy from scadapter.pipelines.commands import stylize as files
+lazy from scadapter.pipelines.commands import ui as web
+lazy from scadapter.pipelines.commands.ablation import plan_ablation
+lazy from scadapter.pipelines.commands.ablation_table import write_table
+lazy from scadapter.pipelines.commands.doctor import diagnose
+lazy from scadapter.pipelines.commands.evaluate import describe_scores, score_folder
+lazy from scadapter.pipelines.commands.status import describe_plan, describe_run
+lazy from scadapter.pipelines.runner.execution import Job, RanksFailedError, execute
+lazy from scadapter.pipelines.runner.inputs import fetch_metric_weights, fetch_models
+lazy from scadapter.pipelines.runner.planning import select_stages, stages_of
+lazy from scadapter.pipelines.runner.signatures import sources_read_once
+lazy from scadapter.pipelines.standins import ensure_standins
 lazy from scadapter.slurm.ablation import submit_ablation
 lazy from scadapter.slurm.queue import jobs_by_stage, requeue_this_job
 lazy from scadapter.slurm.submission import Submission
@@ -73,7 +73,7 @@ def _ablate(arguments: Namespace) -> int:
         print(ablation.describe())
         return 0
     if arguments.cluster:
-        provide(recipe.flat().values())
+        ensure_standins(recipe.flat().values())
         cluster = load_cluster(arguments.cluster)
         submit_ablation(ablation, cluster, arguments.discard_stale)
         return 0
@@ -81,28 +81,28 @@ def _ablate(arguments: Namespace) -> int:
         with stopping.listening():
             if code := _execute(ablation.jobs(arguments.discard_stale)):
                 return code
-    if Team.from_environment().leads:
+    if DistributedContext.from_environment().is_main_process:
         print(write_table(ablation.finished()))
         log.info("The table and its pictures are in %s.", ablation.folder / "report.html")
     return 0
 
 
 def _execute(jobs: Iterable[Job]) -> int:
-    team = Team.from_environment()
+    dist = DistributedContext.from_environment()
     try:
         for job in jobs:
-            provide(job.recipe.flat().values())
-            execute(job, team)
+            ensure_standins(job.recipe.flat().values())
+            execute(job, dist)
     except RanksFailedError:
         return 1
     except stopping.StoppedError:
         log.info("Stopped. The same command goes on from here.")
-        if team.leads and not stopping.by_keyboard():
+        if dist.is_main_process and not stopping.by_keyboard():
             requeue_this_job()
-        team.barrier()  # The first rank to exit makes srun end the others, scontrol included.
-        team.disconnect()
+        dist.barrier()  # The first rank to exit makes srun end the others, scontrol included.
+        dist.disconnect()
         return stopping.EXIT_CODE
-    team.disconnect()
+    dist.disconnect()
     return 0
 
 
@@ -120,7 +120,7 @@ def submit(arguments: Namespace) -> int:
     if arguments.dry_run:
         print(submission.describe())
     else:
-        provide(recipe.flat().values())
+        ensure_standins(recipe.flat().values())
         submission.submit()
         log.info("Watch it with: scadapter status %s", shlex.quote(str(out)))
     return 0
@@ -135,9 +135,9 @@ def status(arguments: Namespace) -> int:
 def doctor(arguments: Namespace) -> int:
     recipe, out = _recipe(arguments), _out(arguments)
     submission = arguments.cluster and Submission(recipe, out, load_cluster(arguments.cluster))
-    provide(recipe.flat().values())
+    ensure_standins(recipe.flat().values())
     failed = False
-    for finding in examine(recipe, out, submission or None):
+    for finding in diagnose(recipe, out, submission or None):
         print(finding, flush=True)
         failed |= finding.level == "FAIL"
     return int(failed)
@@ -145,7 +145,7 @@ def doctor(arguments: Namespace) -> int:
 
 def prefetch(arguments: Namespace) -> int:
     recipe = _recipe(arguments)
-    provide(recipe.flat().values())
+    ensure_standins(recipe.flat().values())
     paths = fetch_models(recipe, stages_of(recipe))
     # Tables are made after training, and by then perhaps on nodes without a network.
     if not recipe.takes_metrics and not recipe.models.backbone.startswith(STANDIN):
@@ -157,12 +157,14 @@ def prefetch(arguments: Namespace) -> int:
 
 def stylize(arguments: Namespace) -> int:
     adapter, models = _adapter(arguments)
-    request = files.Request(
+    request = files.StylizeJob(
         adapter,
         arguments.content,
         [files.Reference.parse(style) for style in arguments.style],
         arguments.out,
-        Controls(**{one.name: getattr(arguments, one.name) for one in fields(Controls)}),
+        TransferOptions(
+            **{one.name: getattr(arguments, one.name) for one in fields(TransferOptions)}
+        ),
         arguments.prompt,
         arguments.negative_prompt,
         arguments.mask,
@@ -186,7 +188,7 @@ def ui(arguments: Namespace) -> int:
     web.import_gradio()
     web.check_port(arguments.port)
     examples = web.example_pairs(arguments.examples)
-    pipe = load_pipeline(adapter, arguments.precision, Team().device, **models)
+    pipe = load_pipeline(adapter, arguments.precision, DistributedContext().device, **models)
     web.serve(pipe, arguments.port, examples)
     return 0
 
@@ -194,7 +196,7 @@ def ui(arguments: Namespace) -> int:
 def _adapter(arguments: Namespace) -> tuple[Path, dict[str, Any]]:
     """The export's folder, and the models that are to replace its own."""
     folder = locate_export(arguments.adapter)
-    provide([*read_config(folder).models.model_dump().values(), arguments.backbone])
+    ensure_standins([*read_config(folder).models.model_dump().values(), arguments.backbone])
     return folder, {"backbone": arguments.backbone} if arguments.backbone else {}
 
 
@@ -219,7 +221,9 @@ def _out(arguments: Namespace) -> Path:
 def set_up_logging() -> None:
     """Our own lines, from the first process alone, without the libraries' advice in between."""
     log.handlers, log.propagate = [logging.StreamHandler(DummyTqdmFile(sys.stderr))], False
-    log.setLevel(logging.INFO if Team.from_environment().leads else logging.WARNING)
+    log.setLevel(
+        logging.INFO if DistributedContext.from_environment().is_main_process else logging.WARNING
+    )
     if os.environ.get("SCADAPTER_VERBOSE"):
         return
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")

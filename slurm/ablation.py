@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
-from scadapter.configs.cluster import Cluster
+from scadapter.configs.cluster import ClusterConfig
 from scadapter.configs.loading import dump_recipe
-from scadapter.data.files import write_bytes
-from scadapter.pipelines.evaluation.ablation import Ablation
+from scadapter.data.storage.files import write_bytes
+from scadapter.pipelines.commands.ablation import Ablation
 from scadapter.slurm.queue import call, queued_jobs
 from scadapter.slurm.scripts import TABLE_RECIPE, table_script
 from scadapter.slurm.submission import Submission
@@ -14,7 +14,7 @@ from scadapter.slurm.submission import Submission
 log = logging.getLogger(__name__)
 
 
-def submit_ablation(ablation: Ablation, cluster: Cluster, discard_stale: bool) -> None:
+def submit_ablation(ablation: Ablation, cluster: ClusterConfig, discard_stale: bool) -> None:
     jobs: dict[tuple[Path, str], str] = {}
     ablation.base.claim()
     for trial, stages in ablation.work():

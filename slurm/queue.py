@@ -9,11 +9,10 @@ import subprocess
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
-from scadapter.data.files import read_json, write_json
+from scadapter.data.storage.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 PARTS = "-parts"  # Ends the name of a stage's array.
-Jobs = dict[str, list[tuple[str, str]]]
 
 
 def call(*command: str, script: str | None = None) -> str:
@@ -48,7 +47,7 @@ def record_job(run: Path, name: str, job: str) -> None:
     write_json(path, {"version": 1, "jobs": recorded | {name: job}})
 
 
-def jobs_by_stage(run: Path) -> Jobs:
+def jobs_by_stage(run: Path) -> dict[str, list[tuple[str, str]]]:
     """The latest job ids of each stage, with their states if they are still in the queue."""
     path = run / "slurm" / "jobs.json"
     if not path.exists():
@@ -58,7 +57,7 @@ def jobs_by_stage(run: Path) -> Jobs:
     except UserError as error:
         log.warning("The jobs' states are unknown. %s", error)
         states = {}
-    jobs: Jobs = {}
+    jobs: dict[str, list[tuple[str, str]]] = {}
     for name, job in read_json(path)["jobs"].items():
         jobs.setdefault(name.removesuffix(PARTS), []).append((job, states.get(job, "")))
     return jobs

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import jinja2
 
-from scadapter.configs.cluster import Cluster, Resources
+from scadapter.configs.cluster import ClusterConfig, ResourcesConfig
 from scadapter.configs.errors import UserError
 from scadapter.configs.recipe import Recipe
-from scadapter.pipelines.running.graph import Stage
+from scadapter.pipelines.runner.planning import Stage
 from scadapter.slurm.queue import PARTS
 
 RECIPE = "slurm/recipe.yaml"  # What the jobs read, whatever becomes of the user's own file.
@@ -29,7 +29,7 @@ class Script(NamedTuple):
     text: str
 
 
-def adapter_layout(recipe: Recipe, cluster: Cluster) -> tuple[int, int]:
+def adapter_layout(recipe: Recipe, cluster: ClusterConfig) -> tuple[int, int]:
     """Nodes, and processes on each. The recipe's own values come before the cluster file's."""
     resources = cluster.resources("adapter")
     return recipe.trainer.nodes or resources.nodes, recipe.trainer.devices or resources.gpus or 1
@@ -42,7 +42,7 @@ def job_prefix(run: Path) -> str:
 
 
 def stage_scripts(
-    recipe: Recipe, run: Path, cluster: Cluster, stage: Stage, flags: Sequence[str] = ()
+    recipe: Recipe, run: Path, cluster: ClusterConfig, stage: Stage, flags: Sequence[str] = ()
 ) -> list[Script]:
     """An array shares a split stage's work. One job after it does any rest, and finishes."""
     resources = cluster.resources(stage.name)
@@ -60,7 +60,7 @@ def stage_scripts(
     ]
 
 
-def table_script(run: Path, cluster: Cluster, options: Sequence[str]) -> Script:
+def table_script(run: Path, cluster: ClusterConfig, options: Sequence[str]) -> Script:
     command = [
         *_COMMAND,
         "ablate",
@@ -78,7 +78,7 @@ def _render(
     run: Path,
     name: str,
     kind: str,
-    resources: Resources,
+    resources: ResourcesConfig,
     layout: tuple[int, int],
     command: list[str],
 ) -> str:
@@ -102,7 +102,7 @@ def _render(
     )
 
 
-def _requests(resources: Resources, devices: int) -> dict[str, str | None]:
+def _requests(resources: ResourcesConfig, devices: int) -> dict[str, str | None]:
     gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(devices)]))
     asked = {
         "gres": gres if resources.gpus else None,

@@ -7,23 +7,23 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from scadapter.configs.cluster import Cluster
+from scadapter.configs.cluster import ClusterConfig
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import dump_recipe
 from scadapter.configs.recipe import Recipe
-from scadapter.data.files import write_bytes
-from scadapter.pipelines.running.folder import (
-    CONFIG,
-    adopt,
+from scadapter.data.storage.files import write_bytes
+from scadapter.data.storage.locks import lock
+from scadapter.pipelines.runner.folder import (
     check_folder,
     differs_from_saved,
+    prepare_folder,
     save_recipe,
 )
-from scadapter.pipelines.running.graph import Stage, stages_of
-from scadapter.pipelines.running.inputs import fetch_models
-from scadapter.pipelines.running.locks import lock
-from scadapter.pipelines.running.records import Standing, refuse_stale, survey
-from scadapter.pipelines.training.layout import split_batch
+from scadapter.pipelines.runner.inputs import fetch_models
+from scadapter.pipelines.runner.planning import Stage, stages_of
+from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale, stage_statuses
+from scadapter.pipelines.runtime.run_files import RUN_CONFIG
+from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.slurm.queue import PARTS, call, queued_jobs, record_job
 from scadapter.slurm.scripts import RECIPE, TABLE, Script, adapter_layout, job_prefix, stage_scripts
 
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 class Submission:
     recipe: Recipe
     run: Path
-    cluster: Cluster
+    cluster: ClusterConfig
     discard_stale: bool = False
     only: tuple[Stage, ...] = ()  # In place of all the stages.
     borrowed: Collection[Stage] = ()  # Links to another run's stages, which its own jobs see to.
@@ -50,7 +50,7 @@ class Submission:
 
     def describe(self) -> str:
         """Shell commands that write the job scripts and submit them. Nothing is done."""
-        scripts = self._scripts(self._survey(), ["--discard-stale"] * self.discard_stale)
+        scripts = self._scripts(self._statuses(), ["--discard-stale"] * self.discard_stale)
         if not scripts:
             return "# Every stage is finished."
         blocks = [
@@ -66,28 +66,28 @@ class Submission:
     def submit(self, after: Sequence[str] = ()) -> dict[str, str]:
         """The first job waits for those in `after`. Returns the id of each job by its name."""
         # Whatever can fail now, and not in a job hours later, does so before anything is queued.
-        unfinished = self._unfinished(self._survey())
+        unfinished = self._unfinished(self._statuses())
         queued_jobs()
         fetch_models(self.recipe, unfinished)
         with lock(self.run, "submit", wait=True):
             queued = self._queued()
             if queued:
                 self._refuse_change(queued)
-                standings = self._survey()
+                statuses = self._statuses()
             else:
                 with lock(self.run, "run"):
-                    standings = self._survey()
-                    adopt(self.recipe, self.run, standings, self.discard_stale, self.stages)
+                    statuses = self._statuses()
+                    prepare_folder(self.recipe, self.run, statuses, self.discard_stale, self.stages)
                     save_recipe(self.recipe, self.run)
                     write_bytes(self.run / RECIPE, dump_recipe(self.recipe).encode())
-            jobs = self._queue(self._scripts(standings), queued, after)
+            jobs = self._queue(self._scripts(statuses), queued, after)
         if not unfinished:
             log.info("Every stage is finished.")
         return jobs
 
     def check(self) -> None:
         """Ask SLURM whether it would take each job."""
-        for script in self._scripts(survey(self.recipe, self.run, ())):
+        for script in self._scripts(stage_statuses(self.recipe, self.run, ())):
             try:
                 call("sbatch", "--test-only", script=script.text)
             except UserError as error:
@@ -133,7 +133,7 @@ class Submission:
         reason = call("squeue", "--noheader", f"--jobs={job}", "--format=%r")
         return reason != "DependencyNeverSatisfied"
 
-    def _survey(self) -> list[Standing]:
+    def _statuses(self) -> list[StageStatus]:
         check_folder(self.recipe, self.run)
         try:
             split_batch(self.recipe, self.processes)
@@ -141,23 +141,23 @@ class Submission:
             raise UserError(
                 f"{error} The cluster file's stages.adapter sets their number."
             ) from None
-        standings = survey(self.recipe, self.run)
-        for standing in standings:
-            if standing.stage in self.borrowed and standing.folder.is_symlink():
-                standing.state = "new"
+        statuses = stage_statuses(self.recipe, self.run)
+        for status in statuses:
+            if status.stage in self.borrowed and status.folder.is_symlink():
+                status.state = "new"
         if not self.discard_stale:
-            refuse_stale(standings)
-        return standings
+            refuse_stale(statuses)
+        return statuses
 
-    def _scripts(self, standings: list[Standing], flags: Sequence[str] = ()) -> list[Script]:
+    def _scripts(self, statuses: list[StageStatus], flags: Sequence[str] = ()) -> list[Script]:
         return [
             script
-            for stage in self._unfinished(standings)
+            for stage in self._unfinished(statuses)
             for script in stage_scripts(self.recipe, self.run, self.cluster, stage, flags)
         ]
 
-    def _unfinished(self, standings: list[Standing]) -> list[Stage]:
-        return [s.stage for s in standings if s.state != "finished" and s.stage in self.stages]
+    def _unfinished(self, statuses: list[StageStatus]) -> list[Stage]:
+        return [s.stage for s in statuses if s.state != "finished" and s.stage in self.stages]
 
     def _queued(self) -> dict[str, str]:
         """By job name, the id of this run's job that is waiting or running."""
@@ -169,7 +169,7 @@ class Submission:
         }
 
     def _refuse_change(self, queued: dict[str, str]) -> None:
-        if not (self.run / CONFIG).exists() or differs_from_saved(self.recipe, self.run):
+        if not (self.run / RUN_CONFIG).exists() or differs_from_saved(self.recipe, self.run):
             raise UserError(
                 f"Jobs of {self.run} are queued with other settings. Wait for them, or stop them "
                 f"first: scancel {' '.join(queued.values())}"

@@ -85,8 +85,10 @@ def metric_files(tmp_path_factory):
 @pytest.fixture
 def random_metrics(metric_files, monkeypatch):
     """The catalogue names random weights for FID, LPIPS, GM and PD. The others cannot be had."""
-    from scadapter.models.metrics.catalogue import WEIGHTS
-    from scadapter.models.weight_files import WeightFile
+    from scadapter.configs.evaluation import DEFAULT_METRICS
+    from scadapter.configs.registry import find_metric
+    from scadapter.models.loading.weight_files import WeightFile
 
-    for name, path in metric_files.items():
-        monkeypatch.setitem(WEIGHTS, name, WeightFile(str(path)))
+    for weights in (find_metric(name).weights for name in DEFAULT_METRICS):
+        for name in weights.keys() & metric_files.keys():
+            monkeypatch.setitem(weights, name, WeightFile(str(metric_files[name])))

@@ -3,7 +3,7 @@
 from benchmarks.real_models import write_few_step_lora
 from benchmarks.speed import JOBS, benchmark
 from scadapter.configs.loading import load_recipe
-from scadapter.models.backbone import load_backbone
+from scadapter.models.diffusion.backbone import load_backbone
 
 
 def test_every_row_is_measured(smoke, tmp_path):

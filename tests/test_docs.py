@@ -1,6 +1,7 @@
 """The code in the README and the docs, with smoke runs in the place of the runs that they name."""
 
-import importlib
+import annotationlib
+import inspect
 import re
 import shlex
 import shutil
@@ -8,19 +9,22 @@ from pathlib import Path
 
 import pytest
 
+import scadapter
 from scadapter import SCAdapterPipeline
 from scadapter.cli import parse
 from scadapter.configs.loading import load_recipe
 from scadapter.configs.locations import local_path
-from scadapter.configs.methods import METHODS, Method
-from scadapter.data.files import write_bytes
-from tests.support.pictures import distance, fill_folder, picture
-from tests.support.runs import cli, run
-from tests.support.training import column
+from tests.support.pictures import fill_folder, picture
+from tests.support.runs import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEW_METHOD = ROOT / "docs/new-method.md"
+PUBLIC_CALLS = {name: getattr(scadapter, name) for name in ("Method", "Metric", "Renderer")} | {
+    name: getattr(SCAdapterPipeline, name)
+    for name, value in vars(SCAdapterPipeline).items()
+    if inspect.isroutine(value) and (name == "__call__" or not name.startswith("_"))
+}
 
 
 def blocks(language):
@@ -87,22 +91,13 @@ def test_recipes(text, tmp_path):
     assert load_recipe(str(tmp_path / "recipe.yaml")) != load_recipe("sd15")
 
 
-def test_a_third_method_needs_only_the_files_on_its_page(tmp_path, monkeypatch):
-    page = NEW_METHOD.read_text()
-    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
-        write_bytes(tmp_path / name, text.encode())
-    for layer in ("models", "pipelines"):
-        package = importlib.import_module(f"scadapter.{layer}.methods")
-        monkeypatch.setattr(package, "__path__", [*package.__path__, f"{tmp_path}/{layer}/methods"])
-    monkeypatch.setitem(
-        METHODS, "tint", eval(re.search(r"Method\(.*\)", page)[0], {"Method": Method})
-    )
-    run(tmp_path / "run", recipe=tmp_path / "configs/recipes/tint.yaml")
-    first, last = column(tmp_path / "run", "val_diffusion")
-    assert last < first
-    assert "# Tint" in (tmp_path / "run/export/README.md").read_text()
-    pipe = SCAdapterPipeline.from_pretrained(tmp_path / "run/export")
-    assert distance(*(pipe(picture(0), picture(seed)).images[0] for seed in (1, 2))) > 0.1
+@pytest.mark.parametrize("name", sorted(PUBLIC_CALLS))
+def test_a_public_call_documents_each_argument(name):
+    call = PUBLIC_CALLS[name]
+    names = inspect.signature(call, annotation_format=annotationlib.Format.STRING).parameters
+    text = call.__doc__
+    described = " ".join([*groups for groups in re.findall(r"^ +([\w, ]+):|`(\w+)`", text, re.M)])
+    assert names.keys() - {"self"} <= set(re.findall(r"\w+", described))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

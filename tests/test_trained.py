@@ -9,10 +9,10 @@ import torch
 from PIL import Image, ImageDraw
 
 from scadapter import SCAdapterPipeline
-from scadapter.data.files import read_json
-from scadapter.data.filters import FILTERS
-from scadapter.data.images import find_images
-from scadapter.data.pixels import to_image, to_tensor
+from scadapter.data.imaging.filters import FILTERS
+from scadapter.data.imaging.images import find_images
+from scadapter.data.imaging.pixels import to_image, to_tensor
+from scadapter.data.storage.files import read_json
 from scadapter.models.metrics.plain import structure_similarity
 from scadapter.pipelines.evaluation.inputs import plan_grid
 from scadapter.pipelines.evaluation.scoring import square
@@ -37,7 +37,7 @@ def styled(photo, look):
     return to_image(FILTERS[look](to_tensor(photo)))
 
 
-def place(image, start, end):
+def sample_id(image, start, end):
     """How far along the straight line from `start` (0) to `end` (1) `image` lies."""
     image, start, end = (np.asarray(one, float) for one in (image, start, end))
     return ((image - start) * (end - start)).sum() / np.square(end - start).sum()
@@ -54,10 +54,10 @@ def test_omega_moves_steadily_from_the_contents_look_to_the_references(pipe, loo
     own_looks = pipe(contents, [[content] for content in contents]).images
     for content, own, *results in zip(contents, own_looks, *sweep, strict=True):
         assert distance(results[0], own) < 0.01
-        places = [place(result, own, styled(content, look)) for result in results]
-        assert all(later > earlier - 0.02 for earlier, later in itertools.pairwise(places))
-        assert 0 < places[1] < places[-1]
-        assert places[-1] > 0.6
+        sample_ids = [sample_id(result, own, styled(content, look)) for result in results]
+        assert all(later > earlier - 0.02 for earlier, later in itertools.pairwise(sample_ids))
+        assert 0 < sample_ids[1] < sample_ids[-1]
+        assert sample_ids[-1] > 0.6
 
 
 @pytest.mark.parametrize("looks", itertools.combinations(LOOKS[:3], 2))
@@ -66,7 +66,7 @@ def test_an_even_blend_lies_between_its_references_in_either_order(pipe, looks):
     blends = (references[0], references[1], references, references[::-1])
     for one, other, blend, swapped in zip(*(pipe(contents, b).images for b in blends), strict=True):
         assert distance(blend, swapped) < 0.01
-        assert 0 < place(blend, one, other) < 1
+        assert 0 < sample_id(blend, one, other) < 1
         assert min(distance(blend, one), distance(blend, other)) > 5
         assert max(distance(blend, one), distance(blend, other)) < distance(one, other)
 
@@ -77,7 +77,10 @@ def test_a_mask_keeps_its_pixels_and_a_batch_changes_no_picture(pipe):
     kept, batch = np.asarray(mask) == 0, pipe(PHOTOS[:3], reference, mask=mask).images
     for content, result in zip(PHOTOS, batch, strict=False):
         assert (np.asarray(result)[kept] == np.asarray(content)[kept]).all()
-        assert place(result, content, Image.composite(styled(content, "cold"), content, mask)) > 0.5
+        assert (
+            sample_id(result, content, Image.composite(styled(content, "cold"), content, mask))
+            > 0.5
+        )
         alone = pipe(content, reference, mask=mask).images[0]
         assert np.abs(np.asarray(result, int) - np.asarray(alone)).max() <= 1
 

@@ -9,12 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import Semaphore
 from typing import NamedTuple
 
-from scadapter.configs.schema import Curate
-from scadapter.data.captions import word_pattern
-from scadapter.data.copies import perceptual_hash
-from scadapter.data.images import BadSampleError, decode_image, to_jpeg
-from scadapter.data.shards import Record
-from scadapter.data.sources.entries import CREDITS, MAX_CAPTION, Entry, size_complaint
+from scadapter.configs.sources import CurateConfig
+from scadapter.data.datasets.captions import word_pattern
+from scadapter.data.imaging.copies import perceptual_hash
+from scadapter.data.imaging.images import BadSampleError, decode_image, to_jpeg
+from scadapter.data.sources.entries import CREDITS, MAX_CAPTION, Entry, size_problem
+from scadapter.data.storage.shards import Record
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
@@ -34,7 +34,7 @@ def _keep_freed_memory() -> None:
 
 def convert_all(
     entries: Iterable[Entry],
-    settings: Curate,
+    settings: CurateConfig,
     resolution: int,
     threads: int,
     cores: int,
@@ -68,7 +68,7 @@ def convert_all(
 
 
 def _convert(
-    entry: Entry, settings: Curate, resolution: int, decoding: Semaphore
+    entry: Entry, settings: CurateConfig, resolution: int, decoding: Semaphore
 ) -> Record | Skipped:
     caption = " ".join(str(entry.fields.get("caption") or "").split())[:MAX_CAPTION]
     if settings.exclude_words and re.search(word_pattern(settings.exclude_words), caption):
@@ -79,7 +79,7 @@ def _convert(
             image, (full_width, full_height) = decode_image(content, resolution)
     except BadSampleError as error:
         return Skipped(entry.name, str(error), True)
-    if complaint := size_complaint(full_width, full_height, settings):
+    if complaint := size_problem(full_width, full_height, settings):
         return Skipped(entry.name, complaint, False)
     meta = {
         "key": entry.key,

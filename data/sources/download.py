@@ -7,9 +7,9 @@ import time
 import requests
 import urllib3
 
-from scadapter.configs.schema import Download
-from scadapter.data.images import BadSampleError
-from scadapter.data.urls import pause
+from scadapter.configs.sources import DownloadConfig
+from scadapter.data.imaging.images import BadSampleError
+from scadapter.data.storage.urls import pause
 
 _PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 
@@ -23,7 +23,7 @@ class _RetryableError(BadSampleError):
 class Downloader:
     """May be called from many threads."""
 
-    def __init__(self, settings: Download) -> None:
+    def __init__(self, settings: DownloadConfig) -> None:
         self.settings = settings
         self._local = threading.local()
 

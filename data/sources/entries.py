@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from scadapter.configs.schema import Curate
+from scadapter.configs.sources import CurateConfig
 
 CREDITS = ("id", "source", "license")  # Carried from the source into each sample.
 CAPTION_COLUMNS = ("caption", "text", "prompt")
@@ -46,7 +46,7 @@ def named_columns(headers: list[str]) -> dict[str, str]:
     return {column_name(header): header for header in ranked}
 
 
-def size_complaint(width: int, height: int, settings: Curate) -> str | None:
+def size_problem(width: int, height: int, settings: CurateConfig) -> str | None:
     if min(width, height) < settings.min_side:
         return "smaller than curate.min_side"
     if max(width, height) > settings.max_aspect * min(width, height):

@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from scadapter.configs.errors import UserError
-from scadapter.data.images import BadSampleError, is_image_name, walk_files
+from scadapter.data.imaging.images import BadSampleError, is_image_name, walk_files
 from scadapter.data.sources.entries import CREDITS, Entry, key_number, key_text
-from scadapter.data.sources.text_tables import Row, read_rows
+from scadapter.data.sources.text_tables import TableRow, read_rows
 
 log = logging.getLogger(__name__)
 _METADATA = ("metadata.csv", "metadata.jsonl")
 
 
-def list_folder(folder: Path) -> Iterator[Row]:
+def list_folder(folder: Path) -> Iterator[TableRow]:
     """A row for each image, with its name below `folder`, its caption and its credits."""
     names = list(walk_files(folder))
     images = [name for name in names if is_image_name(name)]
     texts = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
     present = set(map(_comparable, images))
-    described: dict[str, Row] = {}
+    described: dict[str, TableRow] = {}
     for name in names:
         if posixpath.basename(name).lower() in _METADATA:
             described |= _read_metadata(folder, name, present)
@@ -77,8 +77,8 @@ def _comparable(name: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
 
 
-def _read_metadata(folder: Path, table: str, images: set[str]) -> dict[str, Row]:
-    described: dict[str, Row] = {}
+def _read_metadata(folder: Path, table: str, images: set[str]) -> dict[str, TableRow]:
+    described: dict[str, TableRow] = {}
     with (folder / table).open("rb") as file:
         rows = list(read_rows(file, str(folder / table), "file_name"))
     for row in rows:

@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from scadapter.configs.schema import Curate
-from scadapter.data.captions import word_pattern
-from scadapter.data.files import atomic
+from scadapter.configs.sources import CurateConfig
+from scadapter.data.datasets.captions import word_pattern
 from scadapter.data.sources.entries import CREDITS
+from scadapter.data.storage.files import atomic
 
 # A file's name is bytes, since it need not be UTF-8.
 SCHEMA = pa.schema(
@@ -44,7 +44,7 @@ def as_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> It
         yield pa.table(columns, schema)
 
 
-def write_plan(batches: Iterable[pa.Table], settings: Curate, path: Path) -> None:
+def write_plan(batches: Iterable[pa.Table], settings: CurateConfig, path: Path) -> None:
     with (
         atomic(path) as partial,
         TemporaryDirectory(prefix=partial.name, dir=path.parent) as scratch,
@@ -65,7 +65,7 @@ def write_plan(batches: Iterable[pa.Table], settings: Curate, path: Path) -> Non
             writer.write_table(waiting)
 
 
-def _contenders(batches: Iterable[pa.Table], settings: Curate) -> Iterator[pa.Table]:
+def _contenders(batches: Iterable[pa.Table], settings: CurateConfig) -> Iterator[pa.Table]:
     """Drop rows that can no longer be chosen, and only then search the captions, which is slow."""
     best, cutoff = [np.empty(0, np.uint64)], np.uint64(2**64 - 1)
     for batch in batches:

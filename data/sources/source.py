@@ -15,18 +15,18 @@ from braceexpand import braceexpand
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.locations import is_url, local_path
-from scadapter.configs.schema import Curate, Download
-from scadapter.data.files import read_json, write_json
-from scadapter.data.images import SUFFIXES, BadSampleError, is_image_name, walk_files
+from scadapter.configs.sources import CurateConfig, DownloadConfig
+from scadapter.data.imaging.images import SUFFIXES, BadSampleError, is_image_name, walk_files
 from scadapter.data.sources.download import Downloader
 from scadapter.data.sources.entries import Entry
 from scadapter.data.sources.folder import folder_entries, list_folder
 from scadapter.data.sources.mirror import mirror_entries
 from scadapter.data.sources.plan import SCHEMA, as_batches, write_plan
 from scadapter.data.sources.table import list_table, table_entries
-from scadapter.data.urls import open_filesystem, retrying
+from scadapter.data.storage.files import read_json, write_json
+from scadapter.data.storage.urls import open_filesystem, retrying
 
-Kind = Literal["folder", "table", "mirror"]
+SourceKind = Literal["folder", "table", "mirror"]
 MAX_FILES = 100_000  # Tables or tars that a pattern may name. PD12M's mirror has about 2,500.
 _TARS, _TABLES = (".tar", ".tar.gz", ".tgz"), (".parquet", ".csv", ".tsv", ".jsonl")
 _TRIED = 3
@@ -35,10 +35,10 @@ _FIX = "Set {}.source to a folder of images, to tables of URLs, or to WebDataset
 
 @dataclass(frozen=True)
 class Source:
-    kind: Kind
+    kind: SourceKind
     files: list[str]  # The folder, the tables or the tars.
 
-    def try_out(self, settings: Curate) -> int | None:
+    def try_out(self, settings: CurateConfig) -> int | None:
         """Raise unless one of the first few images can be had. Returns a folder's count."""
         count, entries = None, mirror_entries(self.files[0], 0, settings.download)
         if self.kind == "folder":
@@ -59,9 +59,9 @@ class Source:
         raise UserError(f"None of the source's first images can be had ({reason}).")
 
 
-def find_source(settings: Curate) -> Source:
+def find_source(settings: CurateConfig, stage: str = "curate") -> Source:
     location, folder = settings.source, local_path(settings.source)
-    fix = _FIX.format(settings.SECTION)
+    fix = _FIX.format(stage)
     if folder and folder.is_dir():
         return _in_folder(folder, fix)
     if not location.lower().endswith((*_TARS, *_TABLES)):
@@ -76,7 +76,7 @@ def _in_folder(folder: Path, fix: str) -> Source:
     names = list(walk_files(folder))
     images = sum(map(is_image_name, names))
     # img2dataset leaves a table beside each tar; the tars are what is meant.
-    kinds: list[tuple[Kind, tuple[str, ...]]] = [("mirror", _TARS), ("table", (".parquet",))]
+    kinds: list[tuple[SourceKind, tuple[str, ...]]] = [("mirror", _TARS), ("table", (".parquet",))]
     for kind, suffixes in kinds:
         files = [str(folder / name) for name in names if name.lower().endswith(suffixes)]
         if len(files) >= max(1, images):
@@ -86,7 +86,7 @@ def _in_folder(folder: Path, fix: str) -> Source:
     return Source("folder", [str(folder)])
 
 
-def _expand(pattern: str, settings: Download, fix: str) -> list[str]:
+def _expand(pattern: str, settings: DownloadConfig, fix: str) -> list[str]:
     """Expand `{000..124}` and `*`."""
     if any(abs(int(b) - int(a)) > MAX_FILES for a, b in re.findall(r"{(\d+)\.\.(\d+)", pattern)):
         raise UserError(f"{pattern} names more than {MAX_FILES:,} files. Check its range.")
@@ -108,14 +108,14 @@ def _expand(pattern: str, settings: Download, fix: str) -> list[str]:
     return files
 
 
-class Plan:
+class ShardPlan:
     """Which images go into which shard. It is made once, and every part of the stage reads it."""
 
-    def __init__(self, folder: Path, settings: Curate) -> None:
+    def __init__(self, folder: Path, settings: CurateConfig) -> None:
         self.settings = settings
         self._rows = folder / "plan.parquet"
         if not (folder / "plan.json").exists():
-            write_json(folder / "plan.json", self._make())
+            write_json(folder / "plan.json", self._make(folder.name))
         saved = read_json(folder / "plan.json")
         self.source = Source(**saved["source"])
         self.tally: dict[str, int] = saved["rows"]  # What became of a table's rows.
@@ -128,8 +128,8 @@ class Plan:
                 "curate.exclude_words."
             )
 
-    def _make(self) -> dict[str, Any]:
-        source, tally = find_source(self.settings), Counter[str]()
+    def _make(self, stage: str) -> dict[str, Any]:
+        source, tally = find_source(self.settings, stage), Counter[str]()
         if source.kind == "folder":
             write_plan(as_batches(list_folder(Path(source.files[0]))), self.settings, self._rows)
         elif source.kind == "table":

@@ -13,17 +13,19 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.schema import Curate, Download
+from scadapter.configs.sources import CurateConfig, DownloadConfig
 from scadapter.data.sources.download import Downloader
 from scadapter.data.sources.entries import CREDITS, Entry, key_number, key_text, named_columns
 from scadapter.data.sources.plan import BATCH, SCHEMA, as_batches
 from scadapter.data.sources.text_tables import read_rows
-from scadapter.data.urls import open_filesystem, retrying
+from scadapter.data.storage.urls import open_filesystem, retrying
 
 _COLUMNS = ("url", "caption", "hash", "width", "height", "mime_type", *CREDITS)
 
 
-def list_table(files: Iterable[str], settings: Curate, tally: Counter[str]) -> Iterator[pa.Table]:
+def list_table(
+    files: Iterable[str], settings: CurateConfig, tally: Counter[str]
+) -> Iterator[pa.Table]:
     """The rows whose metadata passes, in the plan's schema. No image is downloaded."""
     for file in files:
         read = functools.partial(_batches, file, settings.download)
@@ -51,7 +53,7 @@ def _without_secrets(url: str) -> str:
     )
 
 
-def _batches(file: str, settings: Download) -> Iterator[pa.Table]:
+def _batches(file: str, settings: DownloadConfig) -> Iterator[pa.Table]:
     filesystem, path = open_filesystem(file, settings)
     with filesystem.open(path) as stream:
         read = _parquet_batches if file.lower().endswith(".parquet") else _text_batches
@@ -78,7 +80,7 @@ def _text_batches(stream: IO[bytes], file: str) -> Iterator[pa.Table]:
     return as_batches(itertools.chain(head, rows), pa.schema(dict.fromkeys(names, pa.string())))
 
 
-def _passes(batch: pa.Table, settings: Curate, file: str) -> pa.ChunkedArray:
+def _passes(batch: pa.Table, settings: CurateConfig, file: str) -> pa.ChunkedArray:
     """What a row does not state is checked after the download."""
     passes = pc.is_valid(batch["url"])
     if "mime_type" in batch.column_names:

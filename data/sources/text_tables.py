@@ -9,11 +9,11 @@ from typing import IO, Any
 from scadapter.configs.errors import UserError
 from scadapter.data.sources.entries import column_name, named_columns
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 _PREAMBLE = 20  # Lines that may stand above the header.
 
 
-def read_rows(file: IO[bytes], location: str, required: str) -> Iterator[Row]:
+def read_rows(file: IO[bytes], location: str, required: str) -> Iterator[TableRow]:
     """The rows that are not empty, under our column names. One column is `required`."""
     read = _json_rows if location.lower().endswith(".jsonl") else _csv_rows
     try:
@@ -22,7 +22,7 @@ def read_rows(file: IO[bytes], location: str, required: str) -> Iterator[Row]:
         raise UserError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _json_rows(lines: Iterable[str], location: str, required: str) -> Iterator[Row]:
+def _json_rows(lines: Iterable[str], location: str, required: str) -> Iterator[TableRow]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -38,7 +38,7 @@ def _json_rows(lines: Iterable[str], location: str, required: str) -> Iterator[R
         yield {name: row[header] for name, header in columns.items()}
 
 
-def _csv_rows(lines: Iterator[str], location: str, required: str) -> Iterator[Row]:
+def _csv_rows(lines: Iterator[str], location: str, required: str) -> Iterator[TableRow]:
     above, delimiter, headers = _find_header(lines, location, required)
     slots = {name: headers.index(header) for name, header in named_columns(headers).items()}
     width = max(slot for slot, header in enumerate(headers) if header.strip()) + 1

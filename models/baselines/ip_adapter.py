@@ -5,9 +5,9 @@ from typing import Any
 from diffusers import UNet2DConditionModel
 from torch import nn
 
-from scadapter.models.adapter import Condition, Projections, PromptAdapter
-from scadapter.models.attention import ImagePrompt
-from scadapter.models.steering import Wish
+from scadapter.models.diffusion.adapters import ConditioningInputs
+from scadapter.models.scadapter.adapter import Condition, KeyValueProjections, PromptAdapter
+from scadapter.models.scadapter.attention import ImagePrompt
 
 TOKENS = 4
 
@@ -20,17 +20,17 @@ class IPAdapter(PromptAdapter):
         width = unet.config.cross_attention_dim
         self.proj = nn.Linear(embedding, TOKENS * width)
         self.norm = nn.LayerNorm(width)
-        self.image = Projections(unet, ("down", "mid", "up"))
+        self.image = KeyValueProjections(unet, ("down", "mid", "up"))
 
     def forward(self, condition: Condition) -> ImagePrompt:
         embedding = (condition.weights[..., None] * condition.references).sum(1)
         tokens = self.norm(self.proj(embedding).unflatten(-1, (TOKENS, -1)))
         return ImagePrompt({}, self.image(tokens), kvs=False)
 
-    def steer(self, wish: Wish, guided: bool) -> dict[str, Any]:
+    def prepare_conditioning(self, inputs: ConditioningInputs, guided: bool) -> dict[str, Any]:
         """It has no content style to blend with, so omega is its scale."""
-        scaled = wish._replace(style_strength=wish.omega * wish.style_strength)
-        return super().steer(scaled, guided)
+        scaled = inputs._replace(style_strength=inputs.omega * inputs.style_strength)
+        return super().prepare_conditioning(scaled, guided)
 
     def keep_style_block(self, is_xl: bool) -> None:
         """InstantStyle: the first up block that attends; on SDXL, only its second transformer."""

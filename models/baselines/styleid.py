@@ -13,9 +13,9 @@ from diffusers import DDIMInverseScheduler, DDIMScheduler
 from diffusers.models.attention_processor import Attention
 from torch import Tensor
 
-from scadapter.models.adain import adain, channel_statistics
-from scadapter.models.attention import KeyValue, attend
-from scadapter.models.backbone import Backbone
+from scadapter.models.diffusion.backbone import Backbone
+from scadapter.models.layers.adain import adain, channel_statistics
+from scadapter.models.scadapter.attention import KeyValue, attend
 
 STEPS = 50
 GAMMA = 0.75  # The content's share of each query.
@@ -79,10 +79,10 @@ class StyleID:
         scheduler.set_timesteps(STEPS)
         text = backbone.encode_text([""] * len(latents))
         size = [side * backbone.latent_shape[1] for side in latents.shape[-2:]]
-        frames = latents.new_tensor([*size, 0, 0, *size]).expand(len(latents), -1)
+        time_ids = latents.new_tensor([*size, 0, 0, *size]).expand(len(latents), -1)
         for timestep in scheduler.timesteps.tolist():
             with self._attending(timestep, change):
-                predicted = backbone.predict(latents, torch.tensor(timestep), text, frames)
+                predicted = backbone.predict(latents, torch.tensor(timestep), text, time_ids)
             latents = scheduler.step(predicted, timestep, latents).prev_sample
         return latents
 

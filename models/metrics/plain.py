@@ -22,7 +22,7 @@ def edge_maps(pixels: Tensor) -> Tensor:
     return normalize(strength - strength.mean(1, keepdim=True), dim=1)
 
 
-def nearest_look(result: Tensor, renderings: Tensor) -> int:
+def nearest_style(result: Tensor, renderings: Tensor) -> int:
     """Which of its content's `renderings` (L, 3, H, W) a `result` (3, H, W) is nearest in RGB."""
     return int((renderings - result).square().mean((1, 2, 3)).argmin())
 

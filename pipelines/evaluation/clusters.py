@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from scadapter.data.grouping import in_batches
-from scadapter.data.pixels import to_tensor
+from scadapter.data.imaging.pixels import to_tensor
+from scadapter.models.diffusion.adapters import ImageEncoder
 from scadapter.models.metrics.plain import calinski_harabasz, silhouette
-from scadapter.models.steering import ImageEncoder
 from scadapter.pipelines.evaluation.inputs import labelled
 from scadapter.pipelines.evaluation.scores import Score, bootstrap, score
 from scadapter.pipelines.evaluation.scoring import square
-from scadapter.pipelines.running import stopping
+from scadapter.pipelines.runtime import stopping
 
 _METRICS = {
     "silhouette": (silhouette, "Cosine silhouette"),

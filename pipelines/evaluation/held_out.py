@@ -2,12 +2,13 @@
 
 import torch
 
-from scadapter.data.pixels import to_tensor
-from scadapter.models.metrics.plain import nearest_look, structure_similarity
-from scadapter.pipelines.evaluation.protocols import HeldOutLooks
-from scadapter.pipelines.evaluation.scores import Score, bootstrap, grid_mean, score
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.records import read_counts
+from scadapter.data.imaging.pixels import to_tensor
+from scadapter.models.metrics.catalogue import grid_mean
+from scadapter.models.metrics.plain import nearest_style, structure_similarity
+from scadapter.pipelines.evaluation.protocols import HeldOutStyles
+from scadapter.pipelines.evaluation.scores import Score, bootstrap, score
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.run_files import read_counts
 
 _EXTRACTOR_SCORES = {
     "silhouette_style": "Cosine silhouette of S(I) by style, on held-out renderings.",
@@ -17,14 +18,16 @@ _EXTRACTOR_SCORES = {
 }
 
 
-def score_held_out(context: Context, protocol: HeldOutLooks) -> dict[str, Score]:
-    hits, structures, looks = [], [], protocol.styles
+def score_held_out(context: Context, protocol: HeldOutStyles) -> dict[str, Score]:
+    hits, structures, styles = [], [], protocol.styles
     for row, content in enumerate(protocol.contents):
-        truths = torch.stack([to_tensor(protocol.rendering(content, look)) for look in looks])
+        truths = torch.stack([to_tensor(protocol.rendering(content, style)) for style in styles])
         results = torch.stack(list(map(to_tensor, protocol.results(row))))
-        hits.append([nearest_look(result, truths) == look for look, result in enumerate(results)])
+        hits.append(
+            [nearest_style(result, truths) == style for style, result in enumerate(results)]
+        )
         structures.append(structure_similarity(truths[:1].expand_as(results), results).tolist())
-    name = f"held-out: {len(hits)} contents x {len(looks)} looks at {protocol.side} px"
+    name = f"held-out: {len(hits)} contents x {len(styles)} looks at {protocol.side} px"
 
     def mean(values: list[list[float]] | list[list[bool]], method: str) -> Score:
         grid = torch.tensor(values)
@@ -34,17 +37,20 @@ def score_held_out(context: Context, protocol: HeldOutLooks) -> dict[str, Score]
         "right_look": mean(
             hits,
             "Share of held-out transfers that lie nearest, in RGB distance, to the content's own "
-            f"rendering in the reference's look. Chance is {1 / len(looks):.3f}.",
+            f"rendering in the reference's look. Chance is {1 / len(styles):.3f}.",
         ),
         "structure": mean(
             structures, "Correlation of the edge maps of result and content. Noise scores 0."
         ),
     }
     counts, renderings = read_counts(context.run, "extractor"), protocol.renderings
-    gallery = counts.get("gallery", len(renderings.contents))
     for key, method in _EXTRACTOR_SCORES.items():
         count = len(renderings.rows) - len(renderings.contents) * key.startswith("retrieval")
         scores[key] = score(
-            counts["held_out"][key], None, count, "held-out renderings", method.format(gallery)
+            counts["held_out"][key],
+            None,
+            count,
+            "held-out renderings",
+            method.format(counts["gallery"]),
         )
     return scores

@@ -4,15 +4,15 @@ from collections import Counter
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
+from scadapter.configs.evaluation import MAX_PAIRS, EvaluateConfig, FoldersConfig
 from scadapter.configs.locations import local_path
-from scadapter.configs.schema import MAX_PAIRS, Evaluate, Folders
-from scadapter.data.images import find_images
-from scadapter.data.results import Grid
+from scadapter.data.imaging.images import find_images
+from scadapter.data.imaging.results import ResultGrid
 
 MAX_IMAGES = 10_000  # The silhouette takes time by the square of this.
 
 
-def check_protocols(settings: Evaluate) -> None:
+def check_protocols(settings: EvaluateConfig) -> None:
     """Now, and not after days of training."""
     for name, folders in settings.protocols.items():
         try:
@@ -23,16 +23,16 @@ def check_protocols(settings: Evaluate) -> None:
         labelled(settings.clusters)
 
 
-def protocol_images(settings: Evaluate) -> list[Path]:
+def protocol_images(settings: EvaluateConfig) -> list[Path]:
     """Every image that the protocols score a run on."""
     grids = [plan_grid(one, Path(name).absolute()) for name, one in settings.protocols.items()]
     classified = labelled(settings.clusters) if settings.clusters else {}
     return [*[*(grid.contents + grid.styles) for grid in grids], *classified]
 
 
-def plan_grid(folders: Folders, results: Path) -> Grid:
+def plan_grid(folders: FoldersConfig, results: Path) -> ResultGrid:
     content, style = (local_path(given) or Path(given) for _, given in folders)
-    return Grid.planned(content, style, results, MAX_PAIRS)
+    return ResultGrid.planned(content, style, results, MAX_PAIRS)
 
 
 def labelled(location: str) -> dict[Path, str]:
@@ -51,3 +51,10 @@ def labelled(location: str) -> dict[Path, str]:
     if len(images) > MAX_IMAGES:
         raise UserError(f"evaluate.clusters: {folder} holds over {MAX_IMAGES:,} images.")
     return classes
+
+
+def testing_folders(run: Path) -> FoldersConfig:
+    """The test images as plain files, on which any other method can be run too."""
+    return FoldersConfig(
+        **{role: str(run / "pairs" / "test" / role) for role in ("content", "style")}
+    )

@@ -1,36 +1,37 @@
 """Which pictures an evaluation makes. Each protocol shows every content in every style."""
 
+from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from scadapter.configs.schema import ORIGINAL, Folders
-from scadapter.data.images import load_image
-from scadapter.data.renderings import Renderings
-from scadapter.data.results import JOINT
-from scadapter.data.shards import HELD_OUT
-from scadapter.models.pictures import Picture
-from scadapter.pipelines.evaluation.inputs import plan_grid
+from scadapter.configs.evaluation import FoldersConfig
+from scadapter.configs.triplets import ORIGINAL
+from scadapter.data.datasets.renderings import Renderings
+from scadapter.data.imaging.images import load_image
+from scadapter.data.imaging.results import JOINT
+from scadapter.data.storage.shards import HELD_OUT
+from scadapter.models.inference.input_images import InputImage
+from scadapter.pipelines.evaluation.inputs import plan_grid, testing_folders
 from scadapter.pipelines.evaluation.scoring import square
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.stages.pairs import testing_folders
+from scadapter.pipelines.runtime.context import Context
 
 
-class Protocol:
+class EvaluationProtocol(ABC):
     name: str
     contents: list[Any]
     styles: list[str]  # Their names.
 
-    def content(self, row: int) -> Picture:
-        raise NotImplementedError
+    @abstractmethod
+    def content(self, row: int) -> InputImage: ...
 
-    def references(self, row: int) -> list[Picture]:
-        raise NotImplementedError
+    @abstractmethod
+    def references(self, row: int) -> list[InputImage]: ...
 
-    def paths(self, row: int) -> list[Path]:
-        raise NotImplementedError
+    @abstractmethod
+    def paths(self, row: int) -> list[Path]: ...
 
     def seed_name(self, row: int) -> object:
         return self.contents[row]
@@ -39,7 +40,7 @@ class Protocol:
         return [load_image(path).image for path in self.paths(row)[:count]]
 
 
-class HeldOutLooks(Protocol):
+class HeldOutStyles(EvaluationProtocol):
     """Each held-out image takes each look from a rendering of another held-out image."""
 
     name = "held-out"
@@ -48,41 +49,41 @@ class HeldOutLooks(Protocol):
         self.shards, self.folder = context.shards("triplets"), context.folder / "images"
         self.renderings, self.side = Renderings(self.shards, HELD_OUT), context.recipe.resolution
         self.contents = self.renderings.contents[: context.recipe.evaluate.contents]
-        self.styles = context.recipe.looks
+        self.styles = context.recipe.style_names
 
-    def rendering(self, content: str, look: str) -> Image.Image:
-        return self.shards.read(self.renderings.get(content, look).place).image()
+    def rendering(self, content: str, style: str) -> Image.Image:
+        return self.shards.read(self.renderings.get(content, style).sample_id).image()
 
-    def content(self, row: int) -> Picture:
-        return Picture(self.rendering(self.contents[row], ORIGINAL), self.side)
+    def content(self, row: int) -> InputImage:
+        return InputImage(self.rendering(self.contents[row], ORIGINAL), self.side)
 
-    def references(self, row: int) -> list[Picture]:
+    def references(self, row: int) -> list[InputImage]:
         everyone = self.renderings.contents
         others = everyone[row + 1 :] + everyone[:row]
         return [
-            Picture(self.rendering(others[number % len(others)], look), self.side)
-            for number, look in enumerate(self.styles)
+            InputImage(self.rendering(others[number % len(others)], style), self.side)
+            for number, style in enumerate(self.styles)
         ]
 
     def paths(self, row: int) -> list[Path]:
-        return [self.folder / f"{self.contents[row]}{JOINT}{look}.png" for look in self.styles]
+        return [self.folder / f"{self.contents[row]}{JOINT}{style}.png" for style in self.styles]
 
 
-class FolderPairs(Protocol):
+class FolderPairs(EvaluationProtocol):
     """The paper's protocols. As in StyleID's, both images are cut to their centre squares."""
 
-    def __init__(self, context: Context, name: str, folders: Folders) -> None:
+    def __init__(self, context: Context, name: str, folders: FoldersConfig) -> None:
         self.grid = plan_grid(folders, context.folder / name)
         self.name, self.side, self.contents = name, context.recipe.resolution, self.grid.contents
         self.styles = [path.stem for path in self.grid.styles]
 
-    def picture(self, path: Path) -> Picture:
-        return Picture(square(path, self.side), self.side)
+    def picture(self, path: Path) -> InputImage:
+        return InputImage(square(path, self.side), self.side)
 
-    def content(self, row: int) -> Picture:
+    def content(self, row: int) -> InputImage:
         return self.picture(self.contents[row])
 
-    def references(self, row: int) -> list[Picture]:
+    def references(self, row: int) -> list[InputImage]:
         return self._references
 
     def paths(self, row: int) -> list[Path]:
@@ -92,13 +93,13 @@ class FolderPairs(Protocol):
         return self.name, row
 
     @cached_property
-    def _references(self) -> list[Picture]:
+    def _references(self) -> list[InputImage]:
         return list(map(self.picture, self.grid.styles))
 
 
-def protocols_of(context: Context) -> list[Protocol]:
+def protocols_of(context: Context) -> list[EvaluationProtocol]:
     """The first is on the run's own held-out images."""
     given = [FolderPairs(context, *one) for one in context.recipe.evaluate.protocols.items()]
     if context.recipe.data == "pairs":
         return [FolderPairs(context, "test", testing_folders(context.run)), *given]
-    return [HeldOutLooks(context), *given]
+    return [HeldOutStyles(context), *given]

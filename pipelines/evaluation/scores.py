@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 VERSION = 1
 RESAMPLES = 400
@@ -30,11 +29,6 @@ def bootstrap(statistic: Callable[..., float], *sizes: int) -> tuple[float, list
     )
     values = values[np.isfinite(values)]
     return value, (value - values.mean() + np.percentile(values, [2.5, 97.5])).tolist()
-
-
-def grid_mean(values: Tensor) -> Callable[[Tensor, Tensor], float]:
-    """For `values` (contents, styles)."""
-    return lambda rows, columns: values[rows][:, columns].double().mean().item()
 
 
 def score(

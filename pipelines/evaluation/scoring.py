@@ -1,7 +1,7 @@
 """Score a grid of stylized images, whichever method made them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,112 +14,94 @@ from tqdm import tqdm
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import WEIGHTS, read_config
-from scadapter.data.files import write_bytes
+from scadapter.configs.registry import find_method, find_metric
 from scadapter.data.grouping import in_batches
-from scadapter.data.images import load_image
-from scadapter.data.pixels import to_tensor
-from scadapter.data.results import Grid
+from scadapter.data.imaging.images import load_image
+from scadapter.data.imaging.pixels import to_tensor
+from scadapter.data.imaging.results import ResultGrid
 from scadapter.data.seeds import derive_seed
-from scadapter.models.methods import load_encoder
-from scadapter.models.metrics import catalogue, judges
-from scadapter.models.metrics.fid import frechet_distance
-from scadapter.models.metrics.judges import Judge, Seen
-from scadapter.models.weight_files import file_digest
-from scadapter.pipelines.evaluation.scores import Score, bootstrap, grid_mean, not_computed, score
-from scadapter.pipelines.running import stopping
+from scadapter.data.storage.files import write_bytes
+from scadapter.models.diffusion.adapters import ImageFeatures
+from scadapter.models.loading.weight_files import file_digest
+from scadapter.models.metrics import catalogue
+from scadapter.models.metrics.scorers import ImageScorer
+from scadapter.pipelines.evaluation.scores import Score, bootstrap, not_computed, score
+from scadapter.pipelines.runtime import stopping
 
-_JUDGES: dict[str, Callable[[judges.Files], Judge]] = {
-    "inception": judges.Inception,
-    "alexnet": judges.Lpips,
-    "aesthetic": judges.Aesthetic,
-    "vgg": judges.Perceptual,
-    "dino": judges.Dino,
-}
-_SMALLEST = {"inception": 75, "alexnet": 32}  # Pixels that a network needs along a side.
 _BATCH_PIXELS = 2**20
 
 
 @dataclass
-class Scorer:
+class GridScorer:
     """Holds the networks of those `metrics` whose weights can be had."""
 
     metrics: Sequence[str]
     size: int
     device: torch.device
     adapter: Path | None = None  # The export whose extractors give CS and SS.
-    notes: Path | None = None  # A folder for what is seen of each content, so that it can resume.
+    notes: Path | None = None  # A folder for each content's features, so that scoring can resume.
 
     def __post_init__(self) -> None:
-        self.files, failures = catalogue.locate_weights(self.metrics)
-        for name in self.files.keys() & _SMALLEST.keys():
-            if self.size < _SMALLEST[name]:
-                failures[name] = f"It needs images of at least {_SMALLEST[name]} px."
-        self.reasons = {
-            metric: failures[name]
-            for metric in self.metrics
-            for name in reversed(catalogue.METRICS[metric].weights)
-            if name in failures
-        }
-        self.judges: list[Judge] = [judges.Ssim()] if "ssim" in self.metrics else []
-        if extracted := {"cs", "ss"} & set(self.metrics):
-            if self.adapter and read_config(self.adapter).method == "scadapter":
-                self.judges.append(judges.Extracted(load_encoder(self.adapter)))
-            else:
+        paths, self.reasons = catalogue.locate_weights(self.metrics)
+        method = self.adapter and find_method(read_config(self.adapter).method)
+        self.hashes: dict[str, dict[str, str]] = {}  # Of the weights of each metric that is taken.
+        built: dict[object, ImageScorer] = {}
+        for name in self.metrics:
+            metric = find_metric(name)
+            if metric.uses_extractors and not (method and method.has_extractors):
                 reason = "It needs the extractors of a SCAdapter export, which --adapter names."
-                self.reasons |= dict.fromkeys(extracted, reason)
-        self.possible = [metric for metric in self.metrics if metric not in self.reasons]
-        needed = {name for metric in self.possible for name in catalogue.METRICS[metric].weights}
-        self.judges += [make(self.files) for name, make in _JUDGES.items() if name in needed]
-        for judge in self.judges:
-            judge.eval().to(self.device).to(memory_format=torch.channels_last)
+                self.reasons[name] = reason
+            elif self.size < metric.min_size:
+                self.reasons.setdefault(name, f"It needs images of at least {metric.min_size} px.")
+            if name in self.reasons:
+                continue
+            files = {key: paths[file] for key, file in metric.weights.items()}
+            self.hashes[name] = {f.name: file_digest(paths[f]) for f in metric.weights.values()}
+            if self.adapter and metric.uses_extractors:
+                files["adapter"] = self.adapter
+                self.hashes[name][WEIGHTS] = file_digest(self.adapter / WEIGHTS)
+            built |= {build: build(files) for build in metric.scorers if build not in built}
+        self.scorers = list(built.values())
+        for scorer in self.scorers:
+            scorer.eval().to(self.device).to(memory_format=torch.channels_last)
 
-    def score(self, grid: Grid, name: str = "") -> dict[str, Score]:
+    def score(self, grid: ResultGrid, name: str = "") -> dict[str, Score]:
         rows, columns = len(grid.contents), len(grid.styles)
         protocol = f"{name}{': ' * bool(name)}{rows} contents x {columns} styles at {self.size} px"
-        reasons = dict(self.reasons)
-        if columns < 2:
-            reasons = (
-                dict.fromkeys(("leak", "fid", "artfid"), "It needs 2 styles or more.") | reasons
-            )
         # On recent GPUs, convolutions would otherwise keep only 10 bits.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            results, styles = self._look(grid)
+            results, styles = self._extract(grid)
         scores = {}
-        for metric in self.metrics:
-            method = catalogue.METRICS[metric].method
-            if metric in reasons:
-                scores[metric] = not_computed(reasons[metric], protocol, method)
+        for key in self.metrics:
+            metric, reason = find_metric(key), self.reasons.get(key)
+            if reason or columns < metric.min_styles:
+                reason = reason or f"It needs {metric.min_styles} styles or more."
+                scores[key] = not_computed(reason, protocol, metric.meaning)
             else:
-                figures = bootstrap(_statistic(metric, results, styles), rows, columns)
-                scores[metric] = score(
-                    *figures, rows * columns, protocol, method, self._hashes(metric)
-                )
+                figures = bootstrap(metric.function(results, styles), rows, columns)
+                taken = score(*figures, rows * columns, protocol, metric.meaning, self.hashes[key])
+                scores[key] = taken | {"better": metric.better}
         return scores
 
-    def _hashes(self, metric: str) -> dict[str, str]:
-        if self.adapter and metric in ("cs", "ss"):
-            return {WEIGHTS: file_digest(self.adapter / WEIGHTS)}
-        names = catalogue.METRICS[metric].weights
-        return {catalogue.WEIGHTS[name].name: file_digest(self.files[name]) for name in names}
-
-    def _look(self, grid: Grid) -> tuple[Seen, Seen]:
-        """What the judges make of the results (contents, styles, ...), and of the styles."""
+    def _extract(self, grid: ResultGrid) -> tuple[ImageFeatures, ImageFeatures]:
+        """The scorers' features of the results (contents, styles, ...), and of the styles."""
         groups = in_batches(range(len(grid.styles)), max(1, min(64, _BATCH_PIXELS // self.size**2)))
         results: dict[str, list[Tensor]] = defaultdict(list)
         styles: dict[str, list[Tensor]] = defaultdict(list)
         total = len(grid.contents) * len(grid.styles)
         with tqdm(total=total, desc="scoring", unit=" images", disable=None, leave=False) as bar:
-            seen_styles = [
-                self._see("style", self._read(grid.styles[n] for n in g)) for g in groups
+            style_features = [
+                self._features("style", self._read(grid.styles[n] for n in g)) for g in groups
             ]
             for path, row in zip(grid.contents, grid.results, strict=True):
                 stopping.check()
                 _collect(
-                    results, self._noted(path, [[row[n] for n in g] for g in groups], seen_styles)
+                    results,
+                    self._cached_row(path, [[row[n] for n in g] for g in groups], style_features),
                 )
                 bar.update(len(row))
-        for seen in seen_styles:
-            for style in seen:
+        for features in style_features:
+            for style in features:
                 _collect(styles, {key: style[key] for key in style.keys() & results.keys()})
         shape = (len(grid.contents), len(grid.styles))
         return (
@@ -127,26 +109,30 @@ class Scorer:
             {key: torch.cat(parts) for key, parts in styles.items()},
         )
 
-    def _noted(self, content: Path, groups: list[list[Path]], styles: list[list[Seen]]) -> Seen:
+    def _cached_row(
+        self, content: Path, groups: list[list[Path]], styles: list[list[ImageFeatures]]
+    ) -> ImageFeatures:
         if not self.notes:
-            return self._look_at_row(content, groups, styles)
+            return self._extract_row(content, groups, styles)
         times = [(str(path), path.stat().st_mtime_ns) for group in groups for path in group]
-        note = self.notes / f"{derive_seed(self.possible, self.size, times):x}.safetensors"
+        note = self.notes / f"{derive_seed(list(self.hashes), self.size, times):x}.safetensors"
         if not note.exists():
-            write_bytes(note, save(self._look_at_row(content, groups, styles)))
+            write_bytes(note, save(self._extract_row(content, groups, styles)))
         return load(note.read_bytes())
 
-    def _look_at_row(self, path: Path, groups: list[list[Path]], styles: list[list[Seen]]) -> Seen:
-        contents = self._see("content", self._read([path]))
+    def _extract_row(
+        self, path: Path, groups: list[list[Path]], styles: list[list[ImageFeatures]]
+    ) -> ImageFeatures:
+        contents = self._features("content", self._read([path]))
         parts: dict[str, list[Tensor]] = defaultdict(list)
-        for group, seen in zip(groups, styles, strict=True):
+        for group, features in zip(groups, styles, strict=True):
             pixels = self._read(group)
-            for judge, content, style in zip(self.judges, contents, seen, strict=True):
-                _collect(parts, judge.result(pixels, content, style))
+            for scorer, content, style in zip(self.scorers, contents, features, strict=True):
+                _collect(parts, scorer.result(pixels, content, style))
         return {key: torch.cat(values) for key, values in parts.items()}
 
-    def _see(self, role: str, pixels: Tensor) -> list[Seen]:
-        return [getattr(judge, role)(pixels) for judge in self.judges]
+    def _features(self, role: str, pixels: Tensor) -> list[ImageFeatures]:
+        return [getattr(scorer, role)(pixels) for scorer in self.scorers]
 
     def _read(self, paths: Iterable[Path]) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -160,26 +146,8 @@ def square(path: Path, side: int) -> Image.Image:
     return ImageOps.fit(load_image(path, 4 * side).image, (side, side), Image.Resampling.BILINEAR)
 
 
-def _collect(lists: Mapping[str, list[Tensor]], seen: Seen) -> None:
-    for key, value in seen.items():
+def _collect(lists: Mapping[str, list[Tensor]], features: ImageFeatures) -> None:
+    for key, value in features.items():
         if not value.isfinite().all():
             raise UserError(f"The network behind {key} gave non-finite values.")
         lists[key].append(value.cpu())
-
-
-def _statistic(metric: str, results: Seen, styles: Seen) -> Callable[[Tensor, Tensor], float]:
-    """The metric on some contents and styles."""
-
-    def fid(rows: Tensor, columns: Tensor) -> float:
-        chosen = results["inception"][rows][:, columns].flatten(0, 1)
-        return frechet_distance(chosen, styles["inception"][columns], len(rows))
-
-    if metric == "artfid":
-        lpips = grid_mean(results["lpips"])
-        return lambda *chosen: (1 + lpips(*chosen)) * (1 + fid(*chosen))
-    if metric == "gm_drop":
-        ours, untouched = grid_mean(results["gm"]), grid_mean(results["untouched"])
-        return lambda *chosen: 1 - ours(*chosen) / base if (base := untouched(*chosen)) else 0.0
-    if metric == "leak":
-        return grid_mean(judges.leak(results["dino"], styles["dino"]))
-    return fid if metric == "fid" else grid_mean(results[metric])

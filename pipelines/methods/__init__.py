@@ -1,9 +1,4 @@
-"""How each method is trained: a file named after it, with a class `Module`."""
+"""A folder for each method, with its record and its Lightning module.
 
-import importlib
-
-from scadapter.pipelines.training.module import MethodModule
-
-
-def module_class(method: str) -> type[MethodModule]:
-    return importlib.import_module(f"{__name__}.{method.replace('-', '_')}").Module
+Reading a recipe imports the record, so that imports its networks lazily.
+"""

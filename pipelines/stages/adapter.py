@@ -6,53 +6,53 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from scadapter.data.files import atomic
+from scadapter.configs.registry import find_method
 from scadapter.data.seeds import derive_seed
-from scadapter.pipelines.methods import module_class
-from scadapter.pipelines.running import stopping
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.records import list_checkpoints
-from scadapter.pipelines.running.split import warn_of_trained_protocols
-from scadapter.pipelines.trainers import Loader, Trainer
+from scadapter.data.storage.files import atomic
+from scadapter.pipelines.evaluation.split import warn_of_trained_protocols
+from scadapter.pipelines.runtime import stopping
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.run_files import list_checkpoints
+from scadapter.pipelines.runtime.trainers import BatchLoader, Trainer
+from scadapter.pipelines.training.batch_plan import split_batch
+from scadapter.pipelines.training.callback import TrainingCallback
 from scadapter.pipelines.training.checkpoints import load_checkpoint, newest_sound_checkpoint
-from scadapter.pipelines.training.layout import split_batch
-from scadapter.pipelines.training.logbook import read_metrics
+from scadapter.pipelines.training.metrics_logger import read_metrics
 from scadapter.pipelines.training.module import MethodModule
 from scadapter.pipelines.training.strategies import strategy_name, trainer_options
-from scadapter.pipelines.training.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 WEIGHTS = "weights.safetensors"
 
 
 def work(context: Context) -> None:
-    recipe, team, steps = context.recipe, context.team, context.recipe.adapter.steps
-    path = team.broadcast(newest_sound_checkpoint(context.folder) if team.leads else None)
+    recipe, dist, steps = context.recipe, context.dist, context.recipe.adapter.steps
+    path = dist.broadcast(newest_sound_checkpoint(context.folder) if dist.is_main_process else None)
     resumed = load_checkpoint(path) if path else None
     start = resumed.step if resumed else 0
     if start == steps:
         return
-    if team.leads:
+    if dist.is_main_process:
         warn_of_trained_protocols(context)
-    layout, module = split_batch(recipe, team.size), build_module(context)
+    plan, module = split_batch(recipe, dist.world_size), build_module(context)
 
     def load(index: int) -> Any:
-        step, number = divmod(index, layout.passes)
-        return module.load(step, layout.slots(team.rank, number))
+        step, number = divmod(index, plan.passes)
+        return module.load(step, plan.slots(dist.rank, number))
 
-    loader = Loader(context, range(start * layout.passes, steps * layout.passes), load)
+    loader = BatchLoader(context, range(start * plan.passes, steps * plan.passes), load)
     log.info(
         "adapter: from step %d on %s; a batch is %d processes x %d passes x %d samples (%s, %s).",
-        *(start, strategy_name(recipe, team), team.size, layout.passes, layout.size),
-        *(team.device.type, str(module.backbone.dtype).removeprefix("torch.")),
+        *(start, strategy_name(recipe, dist), dist.world_size, plan.passes, plan.size),
+        *(dist.device.type, str(module.backbone.dtype).removeprefix("torch.")),
     )
     with context.progress(steps, start, "steps") as progress:
-        supervisor = Supervisor(context, module, progress, resumed)
+        callback = TrainingCallback(context, module, progress, resumed)
         del resumed
-        options = trainer_options(recipe, team, layout)
-        team.barrier()  # Nodes load at their own pace.
-        Trainer(team.device, max_epochs=1, callbacks=[supervisor], **options).fit(module, loader)
-    if supervisor.step < steps:
+        options = trainer_options(recipe, dist, plan)
+        dist.barrier()  # Nodes load at their own pace.
+        Trainer(dist.device, max_epochs=1, callbacks=[callback], **options).fit(module, loader)
+    if callback.step < steps:
         raise stopping.StoppedError
 
 
@@ -71,4 +71,4 @@ def finish(context: Context) -> dict[str, Any]:
 
 def build_module(context: Context) -> MethodModule:
     torch.manual_seed(derive_seed(context.recipe.training_seed, "adapter"))
-    return module_class(context.recipe.method).build(context)
+    return find_method(context.recipe.method).module(context)

@@ -7,34 +7,28 @@ import torch
 from safetensors.torch import save
 from torch.utils.data import default_collate
 
-from scadapter.data.cache import Tensors, pack, take_views
-from scadapter.data.files import write_bytes
+from scadapter.data.datasets.reader import Tensors, pack, take_views
 from scadapter.data.grouping import in_batches
-from scadapter.data.shards import (
+from scadapter.data.storage.files import write_bytes
+from scadapter.data.storage.shards import (
     HELD_OUT,
     RENDERINGS,
     TRAIN,
     Meta,
-    Place,
     Record,
+    SampleId,
     Shards,
     bucket_name,
 )
-from scadapter.data.views import Views
-from scadapter.pipelines.encoders import Encoders
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.trainers import Predictor
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.encoders import FrozenEncoders
+from scadapter.pipelines.runtime.trainers import Predictor
 
 PROJECTOR = "projector.safetensors"  # CLIP's own, so that later stages need not load CLIP.
 
 
-def run_views(context: Context) -> Views:
-    settings = context.recipe.encode
-    return Views(context.buckets, context.recipe.seed, settings.views, settings.zoom)
-
-
 def work(context: Context) -> None:
-    cache, encoder = context.shards(), Encoder(context)
+    cache, encoder = context.shards(), CacheEncoder(context)
     sources = _sources(context).items()
     units = [(shards, name) for group, shards in sources for name in shards.catalogue(group)]
     for shards, name in context.pending(units, lambda unit: cache.is_written(unit[1]), "shards"):
@@ -59,18 +53,18 @@ def _sources(context: Context) -> dict[str, Shards]:
     return sources
 
 
-class Encoder(Predictor):
+class CacheEncoder(Predictor):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.encoders = Encoders(context.recipe.models, context.team.device)
-        self.views = run_views(context)
+        self.encoders = FrozenEncoders(context.recipe.models, context.dist.device)
+        self.views = context.views
 
     def encode(self, shards: Shards, name: str) -> list[Record]:
         views, samples = self.views, list(shards.scan([name]))
 
-        def load(batch: list[tuple[Place, Meta]]) -> tuple[list[Meta], Tensors]:
+        def load(batch: list[tuple[SampleId, Meta]]) -> tuple[list[Meta], Tensors]:
             numbers = list(range(views.count))
-            taken = [take_views(shards.read(place), views, numbers) for place, _ in batch]
+            taken = [take_views(shards.read(sample_id), views, numbers) for sample_id, _ in batch]
             return [meta for _, meta in batch], default_collate(list(itertools.chain(*taken)))
 
         size = max(1, self.context.recipe.trainer.batch_size // views.count)

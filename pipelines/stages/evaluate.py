@@ -5,41 +5,44 @@ import logging
 from typing import Any
 
 from scadapter.configs.export import WEIGHTS, read_config
-from scadapter.data.files import atomic, remove, write_bytes, write_json
+from scadapter.configs.registry import find_method
 from scadapter.data.seeds import derive_seed
-from scadapter.models import export
+from scadapter.data.storage.files import atomic, remove, write_bytes, write_json
+from scadapter.models.inference.pipeline import SCAdapterPipeline
+from scadapter.models.loading import export
+from scadapter.models.loading.weight_files import file_digest
 from scadapter.models.metrics.catalogue import SIZE
-from scadapter.models.pipeline import SCAdapterPipeline
-from scadapter.models.weight_files import file_digest
-from scadapter.pipelines.cards import model_card
 from scadapter.pipelines.evaluation import clusters
-from scadapter.pipelines.evaluation.charts import plot_clusters
 from scadapter.pipelines.evaluation.held_out import score_held_out
 from scadapter.pipelines.evaluation.protocols import (
+    EvaluationProtocol,
     FolderPairs,
-    HeldOutLooks,
-    Protocol,
+    HeldOutStyles,
     protocols_of,
 )
-from scadapter.pipelines.evaluation.report import draw_sheets, write_report
 from scadapter.pipelines.evaluation.scores import Score
-from scadapter.pipelines.evaluation.scoring import Scorer
+from scadapter.pipelines.evaluation.scoring import GridScorer
+from scadapter.pipelines.evaluation.split import refuse_trained_protocols
 from scadapter.pipelines.evaluation.stylers import make_styler, run_pipeline
 from scadapter.pipelines.evaluation.timing import time_styler
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.records import MANIFEST
-from scadapter.pipelines.running.split import refuse_trained_protocols
+from scadapter.pipelines.reporting.charts import plot_clusters
+from scadapter.pipelines.reporting.model_card import model_card
+from scadapter.pipelines.reporting.report import draw_sheets, write_report
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.run_files import MANIFEST
 
 log = logging.getLogger(__name__)
 _NOTES = "scored"
 
 
 def work(context: Context) -> None:
-    refuse_trained_protocols(context)
+    if context.dist.is_main_process:
+        refuse_trained_protocols(context)
+    context.dist.barrier()
     styler = functools.cache(lambda: make_styler(context, run_pipeline(context)))
     units = [(one, row) for one in protocols_of(context) for row in range(len(one.contents))]
 
-    def is_done(unit: tuple[Protocol, int]) -> bool:
+    def is_done(unit: tuple[EvaluationProtocol, int]) -> bool:
         return all(path.exists() for path in unit[0].paths(unit[1]))
 
     for protocol, row in context.pending(units, is_done, "contents"):
@@ -54,7 +57,7 @@ def finish(context: Context) -> dict[str, Any]:
     protocols, pipe = protocols_of(context), run_pipeline(context)
     scores: dict[str, Score] = {}
     for protocol in protocols:
-        if isinstance(protocol, HeldOutLooks):
+        if isinstance(protocol, HeldOutStyles):
             scores |= score_held_out(context, protocol)
     scores |= _score_folders(context, [p for p in protocols if isinstance(p, FolderPairs)], pipe)
     scores |= _score_clusters(context, pipe)
@@ -76,10 +79,10 @@ def _score_folders(
 ) -> dict[str, Score]:
     if not protocols:
         return {}
-    recipe, device = context.recipe, context.team.device
+    recipe, device = context.recipe, context.dist.device
     scores = {"timing/seconds": time_styler(make_styler(context, pipe), protocols[0], device)}
     size = min(SIZE, recipe.resolution)
-    scorer = Scorer(
+    scorer = GridScorer(
         recipe.evaluate.metrics, size, device, context.run / "export", context.folder / _NOTES
     )
     for protocol in protocols:
@@ -91,7 +94,8 @@ def _score_folders(
 def _score_clusters(context: Context, pipe: SCAdapterPipeline) -> dict[str, Score]:
     recipe, plot = context.recipe, context.folder / "clusters.png"
     plot.unlink(missing_ok=True)
-    if not recipe.evaluate.clusters or recipe.evaluate.baseline or recipe.method != "scadapter":
+    has_extractors = find_method(recipe.method).has_extractors
+    if not recipe.evaluate.clusters or recipe.evaluate.baseline or not has_extractors:
         return {}
     folder = recipe.evaluate.clusters
     found = clusters.embed(folder, pipe.image_encoder, recipe.resolution, recipe.trainer.batch_size)

@@ -13,71 +13,64 @@ from torch import Tensor
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import WEIGHTS as EXPORT_WEIGHTS
 from scadapter.configs.export import read_config
-from scadapter.configs.schema import ORIGINAL, Extractor
-from scadapter.data.cache import unpack
-from scadapter.data.files import write_bytes
+from scadapter.configs.training import ExtractorConfig
+from scadapter.configs.triplets import ORIGINAL
+from scadapter.data.datasets.reader import unpack
+from scadapter.data.datasets.renderings import Renderings
 from scadapter.data.grouping import in_batches
-from scadapter.data.renderings import Renderings
 from scadapter.data.seeds import derive_rng
-from scadapter.data.shards import HELD_OUT, TRAIN, Place, Shards
-from scadapter.models import export
-from scadapter.models.backbone import loading
-from scadapter.models.extractors import PROJECTOR as EXPORTED
-from scadapter.models.extractors import Extractors, Features
+from scadapter.data.storage.files import write_bytes
+from scadapter.data.storage.shards import HELD_OUT, TRAIN, SampleId, Shards
+from scadapter.models.loading import export
+from scadapter.models.loading.weight_files import loading
 from scadapter.models.metrics.plain import retrieval_rate, silhouette
-from scadapter.models.ridge import Moments, projector_loss
-from scadapter.pipelines.running import stopping
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.split import read_withheld
+from scadapter.models.scadapter.clip import ClipFeatures
+from scadapter.models.scadapter.extractors import PROJECTOR as EXPORTED
+from scadapter.models.scadapter.extractors import Extractors
+from scadapter.models.scadapter.projector import NormalEquations, projector_loss
+from scadapter.pipelines.runtime import stopping
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.run_files import PROJECTORS
+from scadapter.pipelines.runtime.stage_outputs import read_media, read_withheld, training_renderings
+from scadapter.pipelines.runtime.trainers import BatchLoader, Trainer
 from scadapter.pipelines.stages.encode import PROJECTOR
-from scadapter.pipelines.stages.picks import read_kinds
-from scadapter.pipelines.stages.screening import training_renderings
-from scadapter.pipelines.trainers import Loader, Trainer
 
-WEIGHTS = "projectors.safetensors"
 _TUNING_SHARE = 5  # One content in this many is set aside to choose the ridge weight.
 _DISTRACTORS = 5000  # At most, in the gallery of the retrieval score.
 
 
-class Pairs(NamedTuple):
+class RegressionData(NamedTuple):
     grey: Tensor  # (N, width)
     target: Tensor  # (N, embedding)
     set_aside: Tensor  # (N,), bool
 
-    def rows(self, index: Tensor) -> Pairs:
-        return Pairs(*(part[index] for part in self))
-
-
-def read_extractors(context: Context) -> Extractors:
-    """IP-Adapter takes CLIP's embedding as it is."""
-    recipe, weights = context.recipe, load_file(context.run / "extractor" / WEIGHTS)
-    source = "none" if recipe.method == "ip-adapter" else recipe.extractor.content
-    return Extractors(weights["pretrained"], weights["tuned"], source)
+    def rows(self, index: Tensor) -> RegressionData:
+        return RegressionData(*(part[index] for part in self))
 
 
 def finish(context: Context) -> dict[str, Any]:
     cache, settings = context.shards("encode"), context.recipe.extractor
     pretrained = load_file(context.run / "encode" / PROJECTOR)["pretrained"]
     tuned, counts = _inherited(context, pretrained) or _fitted(context, cache, pretrained)
-    write_bytes(context.folder / WEIGHTS, save({"pretrained": pretrained, "tuned": tuned}))
+    write_bytes(context.folder / PROJECTORS, save({"pretrained": pretrained, "tuned": tuned}))
     held_out = Renderings(cache, HELD_OUT)
-    features = _read_features(context, cache, [row.place for row in held_out.rows])
-    centres = Features(*(part[:, 0] for part in features))
+    features = _read_features(context, cache, [row.sample_id for row in held_out.rows])
+    centres = ClipFeatures(*(part[:, 0] for part in features))
     extractors = Extractors(pretrained, tuned, settings.content)
     others = _distractors(context, cache)
     gallery = len(held_out.contents) + len(others.colour)
     return counts | {"gallery": gallery, "held_out": score(extractors, held_out, centres, others)}
 
 
-def _distractors(context: Context, cache: Shards) -> Features:
+def _distractors(context: Context, cache: Shards) -> ClipFeatures:
     """Source images that the projector was not fitted on. A small gallery is too easy."""
-    places: list[Place] = []
+    sample_ids: list[SampleId] = []
     if context.recipe.encode.training_set:
-        without = read_kinds(context.run).keys() | read_withheld(context.folder).keys_in("curate")
+        without = read_media(context.run).keys() | read_withheld(context.folder).keys_in("curate")
         samples = cache.scan(cache.catalogue(TRAIN))
-        others = (place for place, meta in samples if meta["key"] not in without)
-        places = list(itertools.islice(others, _DISTRACTORS))
-    return Features(*(part[:, 0] for part in _read_features(context, cache, places)))
+        others = (sample_id for sample_id, meta in samples if meta["key"] not in without)
+        sample_ids = list(itertools.islice(others, _DISTRACTORS))
+    return ClipFeatures(*(part[:, 0] for part in _read_features(context, cache, sample_ids)))
 
 
 def _inherited(context: Context, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
@@ -97,7 +90,7 @@ def _inherited(context: Context, pretrained: Tensor) -> tuple[Tensor, dict[str, 
 
 def _fitted(context: Context, cache: Shards, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]]:
     settings, renderings = context.recipe.extractor, training_renderings(context, cache)
-    features = _read_features(context, cache, [row.place for row in renderings.rows])
+    features = _read_features(context, cache, [row.sample_id for row in renderings.rows])
     if settings.content == "colour":
         features = features._replace(grey=features.colour)
     pairs = make_pairs(renderings, features, pretrained)
@@ -112,7 +105,9 @@ def _fitted(context: Context, cache: Shards, pretrained: Tensor) -> tuple[Tensor
     }
 
 
-def make_pairs(renderings: Renderings, features: Features, pretrained: Tensor) -> Pairs:
+def make_pairs(
+    renderings: Renderings, features: ClipFeatures, pretrained: Tensor
+) -> RegressionData:
     """Each view of each rendering, against its content's mean embedding over the full styles."""
     numbers = {content: number for number, content in enumerate(renderings.contents)}
     owner = torch.tensor([numbers[row.content] for row in renderings.rows])
@@ -121,7 +116,7 @@ def make_pairs(renderings: Renderings, features: Features, pretrained: Tensor) -
     sums.index_add_(0, owner[full], features.colour[full])
     targets = (sums / owner[full].bincount()[:, None, None]) @ pretrained
     set_aside = (owner % _TUNING_SHARE == 0).repeat_interleave(targets.shape[1])
-    return Pairs(features.grey.flatten(0, 1), targets[owner].flatten(0, 1), set_aside)
+    return RegressionData(features.grey.flatten(0, 1), targets[owner].flatten(0, 1), set_aside)
 
 
 class ExtractorModule(lightning.LightningModule):
@@ -132,20 +127,23 @@ class ExtractorModule(lightning.LightningModule):
 
     pretrained: Tensor
 
-    def __init__(self, pretrained: Tensor, settings: Extractor) -> None:
+    def __init__(self, pretrained: Tensor, settings: ExtractorConfig) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.settings, self.ridge = settings, settings.ridge[0]
         self.register_buffer("pretrained", pretrained)
         self.projector = torch.nn.Parameter(pretrained.clone())
-        self._fitted, self._set_aside = Moments(*pretrained.shape), Moments(*pretrained.shape)
+        self._fitted, self._set_aside = (
+            NormalEquations(*pretrained.shape),
+            NormalEquations(*pretrained.shape),
+        )
         self.moments = self._fitted
         self._pull = 0.0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam([self.projector], self.settings.learning_rate)
 
-    def training_step(self, pairs: Pairs, index: int) -> None:
+    def training_step(self, pairs: RegressionData, index: int) -> None:
         stopping.check()
         if self.current_epoch == 0:
             self._fitted.add(*pairs.rows(~pairs.set_aside)[:2])
@@ -173,19 +171,22 @@ class ExtractorModule(lightning.LightningModule):
             self.projector.data = self.moments.solve(self.pretrained, self.ridge).contiguous()
 
 
-def fit_projector(context: Context, module: ExtractorModule, pairs: Pairs) -> Tensor:
+def fit_projector(context: Context, module: ExtractorModule, pairs: RegressionData) -> Tensor:
     settings = module.settings
     order = derive_rng(context.recipe.seed, "extractor").permutation(len(pairs.grey))
     batches = torch.from_numpy(order).split(settings.batch_size)
     epochs = 1 + settings.epochs if settings.solver == "descent" else 1
-    Trainer(context.team.device, max_epochs=epochs).fit(
-        module, Loader(context, batches, pairs.rows)
+    Trainer(context.dist.device, max_epochs=epochs).fit(
+        module, BatchLoader(context, batches, pairs.rows)
     )
     return module.projector.detach().cpu()
 
 
 def score(
-    extractors: Extractors, renderings: Renderings, features: Features, distractors: Features
+    extractors: Extractors,
+    renderings: Renderings,
+    features: ClipFeatures,
+    distractors: ClipFeatures,
 ) -> dict[str, float]:
     """Whether S tells styles apart, and C finds a restyled image, better than CLIP does."""
     styles = sorted({row.style for row in renderings.rows})
@@ -193,7 +194,7 @@ def score(
     plain = labels == styles.index(ORIGINAL)
     answers = torch.tensor([renderings.contents.index(row.content) for row in renderings.rows])
 
-    def retrieval(embed: Callable[[Features], Tensor]) -> float:
+    def retrieval(embed: Callable[[ClipFeatures], Tensor]) -> float:
         vectors = embed(features)
         gallery = torch.cat([vectors[plain], embed(distractors)])
         return retrieval_rate(vectors[~plain], gallery, answers[~plain])
@@ -206,21 +207,21 @@ def score(
     }
 
 
-def _read_features(context: Context, cache: Shards, places: list[Place]) -> Features:
+def _read_features(context: Context, cache: Shards, sample_ids: list[SampleId]) -> ClipFeatures:
     """(places, views, width). They are read in the order of the shards."""
 
-    def read(place: Place) -> Tensor:
-        record = unpack(cache.read(place))
+    def read(sample_id: SampleId) -> Tensor:
+        record = unpack(cache.read(sample_id))
         return torch.stack([record["colour"], record["grey"]])
 
     def load(numbers: list[int]) -> tuple[list[int], Tensor]:
-        return numbers, torch.stack([read(places[number]) for number in numbers])
+        return numbers, torch.stack([read(sample_ids[number]) for number in numbers])
 
-    order = sorted(range(len(places)), key=places.__getitem__)
+    order = sorted(range(len(sample_ids)), key=sample_ids.__getitem__)
     features = torch.empty(
-        len(places), *read(Place(next(iter(cache.catalogue(HELD_OUT))), 0)).shape
+        len(sample_ids), *read(SampleId(next(iter(cache.catalogue(HELD_OUT))), 0)).shape
     )
-    for numbers, values in Loader(context, in_batches(order, 256), load):
+    for numbers, values in BatchLoader(context, in_batches(order, 256), load):
         stopping.check()
         features[numbers] = values
-    return Features(*features.unbind(1))
+    return ClipFeatures(*features.unbind(1))

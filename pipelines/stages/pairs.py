@@ -3,20 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from scadapter.configs.schema import Folders
-from scadapter.data.files import atomic, remove, write_json
-from scadapter.data.pairs import ROLES, SPLITS, make_splits
-from scadapter.data.shards import HELD_OUT, Place
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.split import find_withheld
-from scadapter.pipelines.stages import ingest
+from scadapter.data.datasets.pairs import ROLES, SPLITS, make_splits
+from scadapter.data.storage.files import atomic, remove, write_json
+from scadapter.data.storage.shards import HELD_OUT, SampleId
+from scadapter.pipelines.evaluation.inputs import testing_folders
+from scadapter.pipelines.evaluation.split import find_withheld
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.stages.curate import ingest
 
 work = ingest.work
-
-
-def testing_folders(run: Path) -> Folders:
-    """The test images as plain files, on which any other method can be run too."""
-    return Folders(**{role: str(run / "pairs" / "test" / role) for role in ROLES})
 
 
 def finish(context: Context) -> dict[str, Any]:
@@ -28,7 +23,7 @@ def finish(context: Context) -> dict[str, Any]:
         with atomic(Path(location)) as folder:
             folder.mkdir()
             for row in splits[role]["test"]:
-                record = shards[role].read(Place(HELD_OUT, row))
+                record = shards[role].read(SampleId(HELD_OUT, row))
                 (folder / f"{record.meta['key']}.jpg").write_bytes(record.payload)
         sizes = {split: len(splits[role][split]) for split in ("validation", "test")}
         counts[f"{role}s"] = splits[role] | sizes

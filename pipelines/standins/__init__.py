@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from scadapter.configs.locations import STANDIN, standins_folder
-from scadapter.data.files import atomic
-from scadapter.pipelines.running.locks import lock
+from scadapter.data.storage.files import atomic
+from scadapter.data.storage.locks import lock
 lazy from scadapter.pipelines.standins.builders import build
 
 DEMO, STYDIFF = (Path(__file__).parent / name for name in ("demo", "stydiff"))
 
 
-def provide(settings: Iterable[object]) -> None:
+def ensure_standins(settings: Iterable[object]) -> None:
     """Build each stand-in that one of these values names, unless it is in the cache."""
     named = (value for value in settings if isinstance(value, str) and value.startswith(STANDIN))
     for name in sorted({value.removeprefix(STANDIN).partition("/")[0] for value in named}):

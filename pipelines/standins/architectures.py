@@ -14,7 +14,7 @@ from diffusers import (
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
-from scadapter.models.vdvae import Architecture
+from scadapter.models.stydiff.vdvae import Architecture
 
 PROMPT_TOKENS = 8
 TINY_VDVAE = Architecture("16x1,16d4,4d4,1x1", "1x1,4m1,4x1,16m4", 8, 4, 2, 3)

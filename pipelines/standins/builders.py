@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save, save_file
 
 from scadapter.configs.errors import UserError
-from scadapter.data.images import find_images, load_image
-from scadapter.models import hub
-from scadapter.models.vdvae import Architecture, Vdvae
+from scadapter.data.imaging.images import find_images, load_image
+from scadapter.models.loading import hub
+from scadapter.models.stydiff.vdvae import Architecture, Vdvae
 from scadapter.pipelines.standins import DEMO, STYDIFF, architectures
 
 RESNET = "timm/resnet18.a1_in1k"

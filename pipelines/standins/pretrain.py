@@ -19,18 +19,18 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import interpolate, l1_loss, mse_loss
 from tqdm import trange
 
-from scadapter.data.files import write_json
-from scadapter.data.filters import grade, sketch
-from scadapter.data.images import load_image
-from scadapter.data.pixels import to_tensor
+from scadapter.data.imaging.filters import grade, sketch
+from scadapter.data.imaging.images import load_image
+from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.sources.folder import list_folder
-from scadapter.models.vdvae import Vdvae
+from scadapter.data.storage.files import write_json
+from scadapter.models.stydiff.vdvae import Vdvae
 from scadapter.pipelines.standins import DEMO, STYDIFF, architectures
 from scadapter.pipelines.standins.builders import save_vdvae
 
 HELD_OUT = 16  # The demo recipe's curate.held_out.
 SIDE = 128
-PIXEL_SPREAD = 0.02
+PIXEL_STD = 0.02
 HUES = {
     "red": (1.0, -0.5, -0.5),
     "orange": (0.9, 0.0, -0.9),
@@ -132,8 +132,8 @@ def train_vae(vae: AutoencoderKL, photos: list[Image.Image], steps: int) -> None
 
     optimise([vae], loss, steps, 2e-3)
     vae.requires_grad_(False)
-    spread = vae.encode(batch(SIDE, 128)).latent_dist.sample().std().item()
-    vae.register_to_config(scaling_factor=round(1 / spread, 4))
+    std = vae.encode(batch(SIDE, 128)).latent_dist.sample().std().item()
+    vae.register_to_config(scaling_factor=round(1 / std, 4))
 
 
 def train_denoiser(
@@ -166,8 +166,10 @@ def train_denoiser(
         down = middle = None
         if random.random() < 0.7:
             # Another sample's words, so that the ControlNet leaves the look to the UNet.
-            hints = torch.stack(crops)
-            down, middle = control(noisy, timesteps, text.roll(1, 0), hints, return_dict=False)
+            control_images = torch.stack(crops)
+            down, middle = control(
+                noisy, timesteps, text.roll(1, 0), control_images, return_dict=False
+            )
         predicted = unet(
             noisy,
             timesteps,
@@ -184,8 +186,8 @@ def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int) -> None:
     """On its evidence bound, with a Gaussian of fixed deviation for each pixel."""
 
     def gaussian(parameters: Tensor) -> Normal:
-        mean, log_spread = parameters.float().chunk(2, 1)
-        return Normal(mean, log_spread.exp())
+        mean, log_std = parameters.float().chunk(2, 1)
+        return Normal(mean, log_std.exp())
 
     def loss(_: int) -> Tensor:
         crops = [random_crop(photo, SIDE) for photo in random.choices(photos, k=12)]
@@ -194,7 +196,7 @@ def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int) -> None:
         layers = list(network.layers(pixels, noisy=True))
         rate = sum(kl_divergence(gaussian(q), gaussian(p)).sum() for q, p, _ in layers)
         decoded = network.decoder.output(layers[-1].state).float() / 4 + 0.5
-        return rate / pixels.numel() + mse_loss(decoded, pixels) / (2 * PIXEL_SPREAD**2)
+        return rate / pixels.numel() + mse_loss(decoded, pixels) / (2 * PIXEL_STD**2)
 
     optimise([network], loss, steps, 3e-3)
 

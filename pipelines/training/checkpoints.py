@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from scadapter.configs.errors import UserError
-from scadapter.data.files import atomic, check_version
-from scadapter.pipelines.running.records import list_checkpoints
+from scadapter.data.storage.files import atomic, check_version
+from scadapter.pipelines.runtime.run_files import list_checkpoints
 
 log = logging.getLogger(__name__)
 VERSION = 1

@@ -1,22 +1,25 @@
 """The Lightning module that every method extends: one optimiser, clipping and loss scaling."""
 
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import lightning
 import torch
-from PIL import Image
 from torch import Tensor
 
-from scadapter.models.backbone import Backbone
-from scadapter.models.steering import StyleAdapter
-from scadapter.pipelines.running.context import Context
+from scadapter.models.diffusion.adapters import StyleAdapter
+from scadapter.models.diffusion.backbone import Backbone
+from scadapter.models.inference.input_images import InputImage
+from scadapter.models.inference.requests import Request
+from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.training.loss_scale import LossScale
 
 
-class MethodModule(lightning.LightningModule):
+class MethodModule(lightning.LightningModule, ABC):
     """`adapter` must be its only submodule, so that no engine casts or saves a frozen model."""
 
-    TERMS: ClassVar[tuple[str, ...]]  # Each is logged as loss_<term> and val_<term>.
+    validation_samples: Sequence[Any]  # Held out, and in the same order on every rank.
 
     def __init__(self, context: Context, backbone: Backbone, adapter: StyleAdapter) -> None:
         super().__init__()
@@ -29,37 +32,38 @@ class MethodModule(lightning.LightningModule):
         if compiles or (compiles is None and backbone.device.type == "cuda"):
             backbone.compile_training()
 
-    @classmethod
-    def build(cls, context: Context) -> MethodModule:
-        """With the weights that training starts from. torch has been seeded."""
-        raise NotImplementedError
+    @property
+    @abstractmethod
+    def terms(self) -> tuple[str, ...]:
+        """The names of the loss terms. Each is logged as loss_<term> and val_<term>."""
 
-    @classmethod
-    def exported(
-        cls, context: Context, weights: dict[str, Tensor]
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """An export's tensors, given the trained ones, and this method's keys of its config."""
-        recipe = context.recipe
-        return weights, {"options": recipe.document().get(recipe.method, {})}
-
+    @abstractmethod
     def load(self, step: int, slots: range) -> Any:
-        """These places of a step's global batch, with `keys`. It may run in a worker process."""
-        raise NotImplementedError
+        """These `slots` of a step's global batch, with `keys`. It may run in a worker process."""
 
-    def losses(self, batch: Any) -> dict[str, Tensor]:
-        """The mean of each term that this batch has."""
-        raise NotImplementedError
+    @abstractmethod
+    def load_validation(self, samples: list[Any]) -> Any:
+        """A batch of some `validation_samples`, with the same noise every time."""
 
+    def validation_group(self, sample: Any) -> object:
+        """Only samples of one group share a validation batch."""
+        return None
+
+    @abstractmethod
+    def sample_losses(self, adapter: Any, batch: Any, training: bool) -> dict[str, Tensor]:
+        """Each sample's value of each term. In `training`, one without weight may be left out."""
+
+    @abstractmethod
     def total(self, losses: dict[str, Tensor]) -> Tensor:
-        raise NotImplementedError
+        """The loss to minimise, from the mean of each term."""
 
-    def validation_losses(self, adapter: Any) -> dict[str, float]:
-        """Each term on held-out images, under fixed noise. Every rank calls this."""
-        raise NotImplementedError
+    @abstractmethod
+    def grid_images(self) -> tuple[list[InputImage], dict[str, InputImage]]:
+        """The held-out contents of the sample grid, and its references by their headings."""
 
-    def sample_sheet(self, adapter: Any) -> Image.Image | None:
-        """Some transfers of held-out images. Every rank calls this; the first one's is kept."""
-        raise NotImplementedError
+    @abstractmethod
+    def grid_conditioning(self, adapter: Any, row: int, requests: list[Request]) -> dict[str, Any]:
+        """The `cross_attention_kwargs` for one `row` of that grid."""
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.optimiser = torch.optim.AdamW(
@@ -71,7 +75,8 @@ class MethodModule(lightning.LightningModule):
         return self.optimiser
 
     def training_step(self, batch: Any) -> dict[str, Tensor]:
-        losses = self.losses(batch)
+        each = self.sample_losses(self.adapter, batch, training=True)
+        losses = {term: values.mean() for term, values in each.items()}
         terms = {term: loss.detach() for term, loss in losses.items()}
         return terms | {"loss": self.loss_scale.apply(self.total(losses))}
 

@@ -2,83 +2,56 @@
 
 from typing import Any
 
-from lightning.pytorch.utilities import move_data_to_device
-from PIL import Image
-from torch import Tensor
-
-from scadapter.data.batches import LatentShape
-from scadapter.data.grouping import in_batches
-from scadapter.data.pairs import ROLES, PairBatch, Pairs
-from scadapter.data.pixels import to_image
-from scadapter.data.shards import Place
-from scadapter.models.backbone import Backbone
-from scadapter.models.controls import Controls
-from scadapter.models.pictures import Picture
-from scadapter.models.steering import ImageEncoder, StyleAdapter
-from scadapter.models.transfer import Transfer
-from scadapter.pipelines.running import stopping
-from scadapter.pipelines.running.context import Context
-from scadapter.pipelines.running.split import read_withheld
-from scadapter.pipelines.trainers import Loader
-from scadapter.pipelines.training.grid import shared_grid
+from scadapter.configs.export import ExportConfig
+from scadapter.configs.registry import find_method
+from scadapter.data.datasets.pairs import ROLES, Pair, PairBatch, PairDataset
+from scadapter.data.datasets.triplets import LatentShape
+from scadapter.data.imaging.pixels import to_image
+from scadapter.models.diffusion.adapters import ImageEncoder
+from scadapter.models.inference.input_images import InputImage
+from scadapter.models.inference.options import TransferOptions
+from scadapter.models.inference.requests import Request
+from scadapter.models.inference.transfer import prepare_conditioning
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.stage_outputs import read_withheld
 from scadapter.pipelines.training.module import MethodModule
 
 
 class PairModule(MethodModule):
+    """It builds the networks from the method's record, so a subclass needs only its losses."""
+
     encoder: ImageEncoder
 
-    def __init__(
-        self, context: Context, backbone: Backbone, adapter: StyleAdapter, encoder: ImageEncoder
-    ) -> None:
+    def __init__(self, context: Context) -> None:
+        recipe, backbone = context.recipe, context.load_backbone()
+        method, config = find_method(recipe.method), ExportConfig.from_recipe(recipe)
+        encoder = method.encoder(config).requires_grad_(False).to(backbone.device)
+        adapter = method.adapter(config, backbone.pipe, encoder).to(backbone.device)
         super().__init__(context, backbone, adapter)
         vars(self)["encoder"] = encoder  # Not as a submodule: it is frozen.
         latents, withheld = LatentShape(*backbone.latent_shape), read_withheld(context.folder)
-        self.pairs = Pairs(context.run, context.recipe, latents, withheld.images)
-
-    def sample_losses(self, adapter: Any, batch: PairBatch, training: bool) -> dict[str, Tensor]:
-        """Each sample's value of each term. In `training`, one without weight may be left out."""
-        raise NotImplementedError
+        self.pairs = PairDataset(context.run, recipe, latents, withheld.images)
+        self.validation_samples = self.pairs.validation
 
     def load(self, step: int, slots: range) -> PairBatch:
         positions = [step * self.settings.global_batch_size + slot for slot in slots]
         seeds = [(self.context.recipe.training_seed, position) for position in positions]
         return self.pairs.batch(list(map(self.pairs.training, positions)), seeds)
 
-    def losses(self, batch: PairBatch) -> dict[str, Tensor]:
-        losses = self.sample_losses(self.adapter, batch, training=True)
-        return {term: values.mean() for term, values in losses.items()}
+    def load_validation(self, samples: list[Pair]) -> PairBatch:
+        seeds = [(self.context.recipe.seed, one.content.row, one.style.row) for one in samples]
+        return self.pairs.batch(samples, seeds)
 
-    def validation_losses(self, adapter: Any) -> dict[str, float]:
-        """It may take minutes, so on a signal it gives way to saving, and returns nothing."""
-        recipe, team, pairs = self.context.recipe, self.context.team, self.pairs.validation
-        batches = in_batches(pairs[team.rank :: team.size], recipe.trainer.batch_size)
-        sums = dict.fromkeys(self.TERMS, 0.0)
+    def grid_images(self) -> tuple[list[InputImage], dict[str, InputImage]]:
+        contents, styles = map(self._held_out_images, ROLES)
+        return contents, {f"style {number}": one for number, one in enumerate(styles, 1)}
 
-        def load(some: Any) -> PairBatch:
-            return self.pairs.batch(some, [(recipe.seed, *pair) for pair in some])
+    def grid_conditioning(self, adapter: Any, row: int, requests: list[Request]) -> dict[str, Any]:
+        device, guided = self.backbone.device, self.context.recipe.sampling.guidance > 1
+        options = TransferOptions()
+        return prepare_conditioning(adapter, self.encoder, device, requests, [1], options, guided)
 
-        for batch in Loader(self.context, batches, load):
-            if stopping.requested():
-                break
-            losses = self.sample_losses(adapter, move_data_to_device(batch, team.device), False)
-            sums = {term: sums[term] + losses[term].sum().item() for term in sums}
-        if team.any(stopping.requested()):
-            return {}
-        return {term: team.sum([total])[0] / len(pairs) for term, total in sums.items()}
-
-    def sample_sheet(self, adapter: Any) -> Image.Image | None:
-        recipe, count = self.context.recipe, self.settings.sample_images
-        transfer = Transfer(self.backbone, adapter, self.encoder, recipe.sampling, Controls(), [1])
-        contents, styles = (
-            [
-                self._picture(role, place)
-                for place in self.pairs.held_out(role, "validation")[:count]
-            ]
-            for role in ROLES
-        )
-        references = {f"style {number}": one for number, one in enumerate(styles, 1)}
-        return shared_grid(self.context, transfer, contents, references)
-
-    def _picture(self, role: str, place: Place) -> Picture:
-        pixels = self.pairs.readers[role].read(place, 0)[0]["pixels"]
-        return Picture(to_image(pixels), self.context.recipe.resolution)
+    def _held_out_images(self, role: str) -> list[InputImage]:
+        sample_ids = self.pairs.held_out(role, "validation")[: self.settings.sample_images]
+        views = (self.pairs.readers[role].read(one, 0)[0]["pixels"] for one in sample_ids)
+        return [InputImage(to_image(view), self.context.recipe.resolution) for view in views]

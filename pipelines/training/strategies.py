@@ -11,42 +11,42 @@ from torch import Tensor
 lazy import deepspeed
 
 from scadapter.configs.recipe import Recipe
-from scadapter.pipelines.running.team import Team
-from scadapter.pipelines.training.layout import Layout
+from scadapter.pipelines.runtime.distributed import DistributedContext
+from scadapter.pipelines.training.batch_plan import BatchPlan
 
 
-def strategy_name(recipe: Recipe, team: Team) -> str:
+def strategy_name(recipe: Recipe, dist: DistributedContext) -> str:
     """On one node ZeRO has too little to shard to pay for its all-gather."""
     name = recipe.trainer.strategy
-    if name == "deepspeed" or (name == "auto" and team.nodes > 1):
+    if name == "deepspeed" or (name == "auto" and dist.nodes > 1):
         return "deepspeed"
-    return "ddp" if team.size > 1 else "single"
+    return "ddp" if dist.world_size > 1 else "single"
 
 
-def trainer_options(recipe: Recipe, team: Team, layout: Layout) -> dict[str, Any]:
-    name = strategy_name(recipe, team)
-    options: dict[str, Any] = {"accumulate_grad_batches": layout.passes}
+def trainer_options(recipe: Recipe, dist: DistributedContext, plan: BatchPlan) -> dict[str, Any]:
+    name = strategy_name(recipe, dist)
+    options: dict[str, Any] = {"accumulate_grad_batches": plan.passes}
     if name == "single":
         return options
-    team.connect()
-    place: dict[str, Any] = {"cluster_environment": _TeamEnvironment(team)}
+    dist.connect()
+    placement: dict[str, Any] = {"cluster_environment": _LaunchedEnvironment(dist)}
     if name == "ddp":
-        strategy = DDPStrategy(parallel_devices=[team.device] * team.local_size, **place)
+        strategy = DDPStrategy(parallel_devices=[dist.device] * dist.local_size, **placement)
     else:
         # The engine reads a device's index, even a CPU's.
-        device = torch.device(team.device.type, team.device.index or 0)
+        device = torch.device(dist.device.type, dist.device.index or 0)
         _prepare_deepspeed(device)
-        config = _zero_config(recipe, layout)
-        strategy = Zero2(config=config, parallel_devices=[device] * team.local_size, **place)
+        config = _zero_config(recipe, plan)
+        strategy = Zero2(config=config, parallel_devices=[device] * dist.local_size, **placement)
     # The strategy's own list counts. Lightning would check a larger number against the GPUs that
     # this process sees, which may be only its own.
-    return options | {"strategy": strategy, "num_nodes": team.nodes, "devices": 1}
+    return options | {"strategy": strategy, "num_nodes": dist.nodes, "devices": 1}
 
 
-def _zero_config(recipe: Recipe, layout: Layout) -> dict[str, Any]:
+def _zero_config(recipe: Recipe, plan: BatchPlan) -> dict[str, Any]:
     """No bf16 or fp16 section: either would cast the adapter and its inputs, S among them."""
     return {
-        "train_micro_batch_size_per_gpu": layout.size,
+        "train_micro_batch_size_per_gpu": plan.size,
         "gradient_clipping": recipe.adapter.max_grad_norm,
         "zero_optimization": {
             "stage": 2,
@@ -79,17 +79,17 @@ class Zero2(DeepSpeedStrategy):
         return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
 
 
-class _TeamEnvironment(LightningEnvironment):
-    def __init__(self, team: Team) -> None:
+class _LaunchedEnvironment(LightningEnvironment):
+    def __init__(self, dist: DistributedContext) -> None:
         super().__init__()
-        self.team = team
+        self.dist = dist
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
 
     def local_rank(self) -> int:
-        return self.team.local_rank
+        return self.dist.local_rank
 
     def node_rank(self) -> int:
-        return self.team.rank // self.team.local_size
+        return self.dist.rank // self.dist.local_size

@@ -6,8 +6,8 @@ import pytest
 from scadapter import configs
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import dump_recipe, load_recipe
-from scadapter.configs.schema import Filter
-from scadapter.data.filters import FILTERS
+from scadapter.configs.triplets import Filter
+from scadapter.data.imaging.filters import FILTERS
 
 BUILT_IN = [path.stem for path in (Path(configs.__file__).parent / "recipes").glob("*.yaml")]
 CLEAN = "extends: smoke\nseed: 7\nadapter:\n  steps: 100000\n  learning_rate: 0.0002\n"
@@ -33,7 +33,7 @@ def test_the_papers_recipes_carry_its_settings(name, resolution):
     assert adapter.drop_text == adapter.drop_content == adapter.drop_style == 0.05
     scored_with = recipe.presets[recipe.evaluate.preset]
     assert (scored_with.steps, scored_with.guidance, scored_with.start) == (50, 10, "noise")
-    assert (picks.photos, picks.paintings, len(recipe.looks)) == (5000, 5000, 15)
+    assert (picks.photos, picks.paintings, len(recipe.style_names)) == (5000, 5000, 15)
     assert all(style.prompt and style.keywords for style in recipe.styles.values())
     assert (adapter.rendering_share, adapter.noise_shift) == (0, 1)
 

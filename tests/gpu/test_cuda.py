@@ -6,7 +6,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scadapter import SCAdapterPipeline
-from scadapter.models.attention import KeyValue, kvs_attention
+from scadapter.models.scadapter.attention import KeyValue, kvs_attention
 from scadapter.pipelines.stages.adapter import build_module
 from tests.support.pictures import distance, picture
 from tests.support.runs import context_of, run
@@ -41,7 +41,9 @@ def test_compiled_and_fp16_training_follow_eager(trained, settings, tmp_path):
 def test_a_step_does_not_make_the_host_wait(trained):
     module = build_module(context_of(trained, "adapter", EAGER)).cuda()
     optimiser = module.configure_optimizers()
-    batch = move_data_to_device(module.load(int(module.schedule.fires.argmax()), range(2)), "cuda")
+    batch = move_data_to_device(
+        module.load(int(module.schedule.has_consistency.argmax()), range(2)), "cuda"
+    )
     try:
         for mode in ("default", "error"):  # The first step moves the noise schedule to the GPU.
             torch.cuda.set_sync_debug_mode(mode)

@@ -5,17 +5,21 @@ Their source held nine of the demo's photos, each also enlarged and saved again.
 
 import json
 import shutil
+import signal
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from scadapter.configs.loading import load_recipe
-from scadapter.data.files import read_json
-from scadapter.data.shards import HELD_OUT, TRAIN
-from scadapter.pipelines.running.records import read_counts, survey
+from scadapter.data.storage.files import read_json
+from scadapter.data.storage.shards import HELD_OUT, TRAIN, Shards
+from scadapter.pipelines.runner.staleness import stage_statuses
+from scadapter.pipelines.runtime import stopping
+from scadapter.pipelines.runtime.run_files import read_counts
+from scadapter.pipelines.runtime.stage_outputs import read_media
 from scadapter.pipelines.stages.adapter import build_module
-from tests.support.runs import cli, context_of, modified_times
+from tests.support.runs import cli, context_of, modified_times, weight_gap
 from tests.support.training import column
 
 
@@ -45,7 +49,16 @@ def photos(run, names):
 def test_it_keeps_its_shards_and_goes_on_without_the_copies_of_held_out_images(name, tmp_path):
     run = stored(name, tmp_path)
     before = tars(run)
+    finished = {
+        path.parent.name: read_json(path)["finished"] for path in run.glob("*/manifest.json")
+    }
     output = go_on(run)
+    assert len(finished) == (5 if name == "smoke" else 2)
+    for stage, time in finished.items():
+        assert f"{stage}: finished earlier" in output
+        assert read_json(run / stage / "manifest.json")["finished"] == time
+    assert {read_json(path)["version"] for path in run.glob("*/settings.json")} == {2}
+    assert (run / "report.html").exists()
     assert "from step 4" in output
     assert "may have trained on them before" in output
     assert column(run, "step") == list(range(1, 13))
@@ -75,10 +88,10 @@ def test_a_stage_that_it_left_unfinished_is_calibrated_with_the_shards_that_it_h
 
 def test_finishing_its_curate_again_changes_no_shard_and_no_pick(tmp_path):
     run = stored("smoke", tmp_path)
-    before, picks = tars(run), read_json(run / "curate/picks.json")
+    before, picks = tars(run), read_media(run)
     (run / "curate/manifest.json").unlink()
     go_on(run, "--only=curate")
-    assert (tars(run), read_json(run / "curate/picks.json")) == (before, picks)
+    assert (tars(run), read_media(run)) == (before, picks)
     assert read_counts(run, "curate")["picks"]["photos"] == 5
 
 
@@ -94,8 +107,34 @@ def test_its_guessed_thresholds_fit_a_recipe_that_has_them_or_measures_them(tmp_
 
     def states(settings):
         overrides = [f"{key}={value}" for key, value in settings.items()]
-        return {one.state for one in survey(load_recipe(f"{run}/config.yaml", overrides), run, ())}
+        return {
+            one.state
+            for one in stage_statuses(load_recipe(f"{run}/config.yaml", overrides), run, ())
+        }
 
     assert states(guesses) == states(dict.fromkeys(guesses, "null"))
     assert "stale" not in states(guesses)
     assert "stale" in states(guesses | {"triplets.keep.min_style": 0.03})
+
+
+def test_looking_at_it_changes_no_file(tmp_path):
+    run = stored("smoke", tmp_path)
+    before = modified_times(run)
+    assert "stale" not in cli("status", run)[1] + go_on(run, "--dry-run")
+    assert modified_times(run) == before
+
+
+def test_a_migration_that_is_stopped_goes_on_to_the_same_weights(tmp_path, monkeypatch):
+    straight, run = (stored("smoke", tmp_path / name) for name in ("straight", "stopped"))
+    go_on(straight, "--until=adapter")
+    write = Shards.write_index
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Shards,
+            "write_index",
+            lambda *given: write(*given) or signal.raise_signal(signal.SIGUSR1),
+        )
+        assert cli("run", run)[0] == stopping.EXIT_CODE
+    assert read_json(run / "curate/settings.json")["version"] == 1
+    go_on(run, "--until=adapter")
+    assert weight_gap(run, straight) == 0

@@ -8,8 +8,8 @@ import time
 import pytest
 import yaml
 
-from scadapter.data.files import read_json
-from scadapter.pipelines.running.records import list_checkpoints
+from scadapter.data.storage.files import read_json
+from scadapter.pipelines.runtime.run_files import list_checkpoints
 from tests.support import cluster as slurm
 from tests.support import wandb_files
 from tests.support.pictures import fill_folder

@@ -5,8 +5,8 @@ import pytest
 from scadapter.configs.cluster import load_cluster
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
-from scadapter.pipelines.running.graph import find_stage, stages_of
-from scadapter.pipelines.running.team import Team
+from scadapter.pipelines.runner.planning import find_stage, stages_of
+from scadapter.pipelines.runtime.distributed import DistributedContext
 from scadapter.slurm.queue import call
 from scadapter.slurm.scripts import stage_scripts
 from tests.support.runs import cli, error_of
@@ -51,7 +51,7 @@ def test_gpus_that_torch_cannot_use_are_an_error_and_not_a_run_on_the_cpu(monkey
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(UserError, match="Update the driver"):
-        _ = Team().device
+        _ = DistributedContext().device
 
 
 def test_a_job_inherits_nothing_from_the_allocation_that_submits_it(monkeypatch):
@@ -67,7 +67,7 @@ def test_a_job_inherits_nothing_from_the_allocation_that_submits_it(monkeypatch)
 def test_a_batch_script_without_srun_is_one_process(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     monkeypatch.setenv("SLURM_PROCID", "0")
-    assert Team.from_environment().size == 1
+    assert DistributedContext.from_environment().size == 1
 
 
 def test_stydiff_has_jobs_of_its_own_and_reads_its_images_without_a_gpu(tmp_path):

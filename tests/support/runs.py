@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from scadapter.cli import main
 from scadapter.configs.loading import load_recipe
-from scadapter.pipelines.running.context import Context
+from scadapter.pipelines.runtime.context import Context
 
 QUIET = "wandb.mode=disabled"
 STAGES = ["curate", "loras", "triplets", "encode", "extractor", "adapter", "export", "evaluate"]

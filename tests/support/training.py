@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from scadapter.pipelines.running import stopping
-from scadapter.pipelines.running.records import list_checkpoints
-from scadapter.pipelines.training.logbook import read_metrics
-from scadapter.pipelines.training.supervisor import Supervisor
+from scadapter.pipelines.runtime import stopping
+from scadapter.pipelines.runtime.run_files import list_checkpoints
+from scadapter.pipelines.training.callback import TrainingCallback
+from scadapter.pipelines.training.metrics_logger import read_metrics
 from tests.support.runs import QUIET, cli, weight_gap
 
 ONLY = ("--only", "adapter")
@@ -30,14 +30,14 @@ def assert_same_training(folder, straight):
 
 
 def stopped_at(folder, step, monkeypatch, *overrides, recipe="smoke", code=stopping.EXIT_CODE):
-    after = Supervisor._after_step
+    after = TrainingCallback._after_step
 
-    def signalling(supervisor):
-        if supervisor.step + 1 == step:
+    def signalling(callback):
+        if callback.step + 1 == step:
             os.kill(os.getpid(), signal.SIGUSR1)
-        return after(supervisor)
+        return after(callback)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Supervisor, "_after_step", signalling)
+        patch.setattr(TrainingCallback, "_after_step", signalling)
         ended, output = cli("run", recipe, "--out", folder, QUIET, *ONLY, *overrides)
     assert (ended, max(list_checkpoints(folder / "adapter"))) == (code, step), output

@@ -1,0 +1,25 @@
+"""The sections `sampling` and `presets`: how a picture is drawn."""
+
+from typing import Literal
+
+from scadapter.configs.fields import BaseConfig, Count, ModelLocation, NonNegative, Ratio, Share
+
+Control = Literal["canny", "tile", "none"]
+
+
+class SamplingConfig(BaseConfig):
+    steps: Count = 50
+    guidance: Ratio = 10.0
+    scheduler: Literal["ddim", "dpm++", "lcm"] = "ddim"
+    control: Control = "canny"
+    control_scale: NonNegative = 0.6
+
+
+class PresetConfig(SamplingConfig):
+    """How a transfer is sampled."""
+
+    # From pure noise, from the content, or from it with the references' latent statistics.
+    start: Literal["noise", "content", "adain"] = "noise"
+    denoise: Share = 0.8  # How far the last two are noised.
+    keep_detail: bool = False  # Apply the result's colour and light to the content's own pixels.
+    lora: ModelLocation | None = None  # A few-step LoRA, for the `lcm` scheduler.

@@ -1,0 +1,1 @@
+"""Sample order, triplets, pairs and batches."""

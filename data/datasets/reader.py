@@ -1,0 +1,44 @@
+"""One sample as training reads it: from the cache of encoded views, or as pixels."""
+
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from scadapter.data.imaging.pixels import to_tensor
+from scadapter.data.imaging.views import Views
+from scadapter.data.storage.shards import Meta, Record, SampleId, Shards
+
+Tensors = dict[str, Tensor]
+
+
+class SampleReader(NamedTuple):
+    """Gives `time_ids` (6,) with either `pixels`, or `moments` (2C, h, w), `colour` and `grey`."""
+
+    shards: Shards
+    views: Views
+
+    def read(self, sample_id: SampleId, view: int) -> tuple[Tensors, Meta]:
+        record = self.shards.read(sample_id)
+        if record.suffix == "safetensors":
+            return {key: value[view] for key, value in unpack(record).items()}, record.meta
+        return take_views(record, self.views, [view])[0], record.meta
+
+
+def take_views(record: Record, views: Views, numbers: list[int]) -> list[Tensors]:
+    image = record.image()
+    taken = [views.take(image, record.meta, number) for number in numbers]
+    return [
+        {"pixels": to_tensor(view.pixels), "frame": torch.tensor(view.time_ids)} for view in taken
+    ]
+
+
+def pack(meta: Meta, tensors: Tensors) -> Record:
+    """Each tensor has the views on its first axis."""
+    stored = {key: value.cpu().contiguous().clone() for key, value in tensors.items()}
+    return Record(meta, "safetensors", safetensors.torch.save(stored))
+
+
+def unpack(record: Record) -> Tensors:
+    return safetensors.torch.load(record.payload)

@@ -1,0 +1,1 @@
+"""Decoding, crops, buckets, filters, perceptual hashes and contact sheets."""

@@ -1,0 +1,1 @@
+"""Shards, atomic files, locks and remote storage."""

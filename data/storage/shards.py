@@ -1,0 +1,214 @@
+"""WebDataset shards, each with an index for random access and for noticing damage.
+
+    <folder>/<name>.tar          <key>.json, <key>.txt, and <key>.jpg or <key>.safetensors
+    <folder>/index/<name>.json   the tar's size and SHA-256; each sample's offsets, CRCs, metadata
+    <folder>/shards.json         the finished shards by group, with their counts in each bucket
+
+A shard exists once its index does.
+"""
+
+import functools
+import json
+import os
+import tarfile
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import Image
+lazy from webdataset import TarWriter
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.operations import StorageConfig
+from scadapter.data.imaging.buckets import Buckets
+from scadapter.data.imaging.copies import as_array
+from scadapter.data.imaging.images import decode_image
+from scadapter.data.storage import remote
+from scadapter.data.storage.files import atomic, check_version, read_json, write_json
+
+VERSION = 1
+TRAIN, HELD_OUT, RENDERINGS = "train", "heldout", "renderings"
+CONTROLS, PALETTE_ONLY = "controls", "palette"  # Rendered with none of a style; with its palette.
+_HASH_ROW = np.dtype([("key", "<u8"), ("sha256", "<u8"), ("area", "<i4"), ("phash", "<u8", 4)])
+Meta = dict[str, Any]  # Always has key, caption, width, height, full_width and full_height.
+
+
+class SampleId(NamedTuple):
+    shard: str
+    row: int
+
+
+class Record(NamedTuple):
+    meta: Meta
+    suffix: str
+    payload: bytes
+
+    def image(self) -> Image.Image:
+        return decode_image(self.payload).image
+
+
+@dataclass
+class ShardIndex:
+    size: int
+    sha256: str
+    suffix: str
+    samples: list[Meta]
+    spans: list[list[int]]  # Offset and length of the payload, and of the .json; CRC-32 of both.
+    uploaded_to: str | None = None  # The storage.url under which the only copy is.
+    notes: dict[str, Any] = field(default_factory=dict)
+    version: int = VERSION
+
+
+class Shards:
+    """The shards of one stage. With `storage.url`, those of the training set may be remote."""
+
+    def __init__(self, folder: Path, storage: StorageConfig | None = None) -> None:
+        self.folder, self.storage = folder, storage or StorageConfig()
+        self.remote = remote.Remote(self.storage)
+        self._spans = functools.lru_cache(1024)(self._read_spans)
+
+    def write(
+        self, name: str, records: Iterable[Record], notes: dict[str, Any] | None = None
+    ) -> None:
+        """`notes` is stored after the last record, so a generator may still add to it."""
+        with atomic(self._tar(name)) as partial:
+            index = _write_tar(partial, records)
+            index.notes = notes or {}
+            self.forget(name)
+        if self.storage.url and self.storage.upload and name.startswith(TRAIN):
+            index.uploaded_to = self.storage.url
+            remote.upload(self._tar(name), self._url(name, index))
+            self._tar(name).unlink()
+        self.write_index(name, index)
+
+    def write_index(self, name: str, index: ShardIndex) -> None:
+        write_json(self._index(name), vars(index), indent=None)
+        self._spans.cache_clear()
+
+    def forget(self, name: str) -> None:
+        self._index(name).unlink(missing_ok=True)
+
+    def is_written(self, name: str) -> bool:
+        if not self._index(name).exists():
+            return False
+        return self._is_whole(name, self.read_index(name).size)
+
+    def read_index(self, name: str) -> ShardIndex:
+        document = read_json(self._index(name))
+        check_version(document, VERSION, self._index(name))
+        return ShardIndex(**document)
+
+    def write_catalogue(self, groups: dict[str, list[str]], buckets: Buckets) -> None:
+        def entry(name: str) -> dict[str, Any]:
+            index = self.read_index(name)
+            counts = Counter(bucket_name(meta, buckets) for meta in index.samples)
+            return {"name": name, "size": index.size, "counts": counts}
+
+        entries = {group: list(map(entry, names)) for group, names in groups.items()}
+        write_json(self.folder / "shards.json", {"version": VERSION, "groups": entries}, None)
+
+    def catalogue(self, group: str) -> dict[str, dict[str, int]]:
+        """Each shard's count in each bucket. A cut shard is refused here, before any is used."""
+        document = read_json(self.folder / "shards.json")
+        check_version(document, VERSION, self.folder / "shards.json")
+        for entry in document["groups"][group]:
+            if not self._is_whole(entry["name"], entry["size"]):
+                raise self._damaged(entry["name"], "cut short or missing")
+        return {entry["name"]: entry["counts"] for entry in document["groups"][group]}
+
+    def count(self, group: str) -> int:
+        return sum(sum(counts.values()) for counts in self.catalogue(group).values())
+
+    def scan(self, names: Iterable[str]) -> Iterator[tuple[SampleId, Meta]]:
+        for name in names:
+            for row, meta in enumerate(self.read_index(name).samples):
+                yield SampleId(name, row), meta
+
+    def hash_rows(self, name: str) -> np.ndarray:
+        """A row for each image of a source's shard, with what tells its copies."""
+        samples = self.read_index(name).samples
+        rows = np.empty(len(samples), _HASH_ROW)
+        rows["key"] = [int(meta["key"], 16) for meta in samples]
+        rows["sha256"] = [int(meta["sha256"][:16], 16) for meta in samples]
+        rows["area"] = [meta["full_width"] * meta["full_height"] for meta in samples]
+        rows["phash"] = as_array(meta["phash"] for meta in samples)
+        return rows
+
+    def read(self, sample_id: SampleId) -> Record:
+        index, spans = self._spans(sample_id.shard)
+        *pieces, crc = spans[sample_id.row].tolist()
+        with self._open(sample_id.shard, index) as file:
+            payload = os.pread(file.fileno(), pieces[1], pieces[0])
+            meta = os.pread(file.fileno(), pieces[3], pieces[2])
+        if zlib.crc32(meta, zlib.crc32(payload)) != crc:
+            raise self._damaged(sample_id.shard, "damaged")
+        return Record(json.loads(meta), index.suffix, payload)
+
+    def check_window(self, group: str, window: int) -> None:
+        """With too small a cache, nearly every sample would cost the download of a shard."""
+        entries = read_json(self.folder / "shards.json")["groups"][group]
+        sizes = [entry["size"] for entry in entries if not self._tar(entry["name"]).exists()]
+        self.remote.check_room(sum(sorted(sizes)[-window - 1 :]))
+
+    def _read_spans(self, name: str) -> tuple[ShardIndex, np.ndarray]:
+        """The index without its metadata, so that a thousand of them take 40 MB."""
+        index = self.read_index(name)
+        return replace(index, samples=[], spans=[], notes={}), np.array(index.spans, np.int64)
+
+    def _open(self, name: str, index: ShardIndex) -> BinaryIO:
+        try:
+            return open(f"{self.folder}/{name}.tar", "rb", buffering=0)  # noqa: PTH123 - once a sample
+        except FileNotFoundError:
+            if not (self.storage.url or index.uploaded_to):
+                raise self._damaged(name, "missing") from None
+        return self.remote.open(self._url(name, index), index.size, index.sha256)
+
+    def _url(self, name: str, index: ShardIndex) -> str:
+        """Uploads are named by their content too, so that runs may share one storage.url."""
+        tag = f"-{index.sha256[:16]}" if index.uploaded_to else ""
+        base = str(self.storage.url or index.uploaded_to).rstrip("/")
+        return f"{base}/{self.folder.name}/{name}{tag}.tar"
+
+    def _is_whole(self, name: str, size: int) -> bool:
+        try:
+            return self._tar(name).stat().st_size == size
+        except FileNotFoundError:
+            return bool(self.storage.url or self.read_index(name).uploaded_to)
+
+    def _damaged(self, name: str, how: str) -> UserError:
+        return UserError(
+            f"The shard {self._tar(name)} is {how}. If it is on remote storage, set storage.url. "
+            f"Otherwise delete {self._index(name)} and {self.folder / 'manifest.json'}, and run "
+            "again: only this shard is made anew."
+        )
+
+    def _tar(self, name: str) -> Path:
+        return self.folder / f"{name}.tar"
+
+    def _index(self, name: str) -> Path:
+        return self.folder / "index" / f"{name}.json"
+
+
+def _write_tar(path: Path, records: Iterable[Record]) -> ShardIndex:
+    samples, checks, suffix = [], [], ""
+    with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
+        for meta, suffix, payload in records:
+            texts = {"json": json.dumps(meta).encode(), "txt": meta["caption"].encode()}
+            tar.write({"__key__": meta["key"], suffix: payload, **texts})
+            samples.append(meta)
+            checks.append(zlib.crc32(texts["json"], zlib.crc32(payload)))
+    with tarfile.open(path) as written:
+        sample_ids = {member.name: (member.offset_data, member.size) for member in written}
+    spans = [
+        [*sample_ids[f"{meta['key']}.{suffix}"], *sample_ids[f"{meta['key']}.json"], crc]
+        for meta, crc in zip(samples, checks, strict=True)
+    ]
+    return ShardIndex(path.stat().st_size, remote.file_sha256(path), suffix, samples, spans)
+
+
+def bucket_name(meta: Meta, buckets: Buckets) -> str:
+    return str(buckets.nearest(meta["width"], meta["height"]))

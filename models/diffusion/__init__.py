@@ -1,0 +1,1 @@
+"""The frozen diffusion model: noising, sampling, ControlNets, LoRAs, and how adapters attach."""

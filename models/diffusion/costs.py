@@ -1,0 +1,38 @@
+"""What the frozen models and a method's samples cost, in floating-point operations."""
+
+from typing import Any, NamedTuple
+
+TRAINING_FACTOR = 2.08  # Forward and backward through frozen weights, over forward alone.
+
+
+class UnitCosts(NamedTuple):
+    """The operations of each frozen model on one image."""
+
+    unet: float
+    vae_encode: float
+    vae_decode: float
+    meta_unet: Any  # The UNet without weights, on which a method can build its adapter.
+    clip: float = 0  # These three are for methods that train on triplets.
+    embedding_size: int = 0
+    cached_view_bytes: int = 0
+
+    @property
+    def has_same_halves(self) -> bool:
+        """Whether the empty prompt equals the negative one, which it does not on SDXL."""
+        return not self.meta_unet.config.addition_embed_type
+
+    @property
+    def encoding(self) -> float:
+        return self.vae_encode + 2 * self.clip
+
+    @property
+    def training(self) -> float:
+        return TRAINING_FACTOR * self.unet
+
+
+class SampleCost(NamedTuple):
+    """The operations for each place in a training batch, and for each validation pair."""
+
+    training: float
+    validation: float = 0
+    parameters: int = 0  # The adapter's, for the size of its checkpoints.

@@ -1,0 +1,83 @@
+"""The denoising objective. Noise and timesteps are arguments; nothing is drawn here."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from scadapter.configs.errors import UserError
+from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds
+
+
+def sample_latents(moments: Tensor, noise: Tensor) -> Tensor:
+    mean, std = moments.float().chunk(2, 1)
+    return mean + std * noise
+
+
+def to_timesteps(uniform: Tensor, backbone: Backbone, shift: float) -> Tensor:
+    """From draws in [0, 1). A shift of 1 is uniform, and a larger one favours high noise."""
+    count = backbone.noise_schedule.config.num_train_timesteps
+    return (count * shift * uniform / (1 + (shift - 1) * uniform)).long().clamp(max=count - 1)
+
+
+class NoisedBatch(NamedTuple):
+    """A batch as the UNet gets it."""
+
+    latents: Tensor  # Clean.
+    noise: Tensor
+    timesteps: Tensor
+    text: PromptEmbeds
+    time_ids: Tensor
+
+    @classmethod
+    def drawn(
+        cls,
+        backbone: Backbone,
+        moments: Tensor,
+        draws: dict[str, Tensor],
+        text: PromptEmbeds,
+        shift: float = 1.0,
+    ) -> NoisedBatch:
+        """`draws` has posterior_noise, noise, time and frame."""
+        latents = sample_latents(moments, draws["posterior_noise"])
+        timesteps = to_timesteps(draws["time"], backbone, shift)
+        return cls(latents, draws["noise"], timesteps, text, draws["frame"])
+
+
+def denoising_loss(
+    backbone: Backbone, batch: NoisedBatch, attention: dict[str, Any] | None = None
+) -> Tensor:
+    """Each sample's mean squared error: SCAdapter's Eq. 9 and 10, and StyDiff's Eq. 8."""
+    kind = _prediction_type(backbone)
+    target = batch.noise if kind == "epsilon" else batch.latents
+    if kind == "v_prediction":
+        target = backbone.noise_schedule.get_velocity(batch.latents, batch.noise, batch.timesteps)
+    return (_denoise(backbone, batch, attention)[1] - target).square().mean((1, 2, 3))
+
+
+def predict_clean(
+    backbone: Backbone, batch: NoisedBatch, attention: dict[str, Any] | None = None
+) -> Tensor:
+    """The clean latents that the UNet's output implies."""
+    kind, (noisy, predicted) = _prediction_type(backbone), _denoise(backbone, batch, attention)
+    # add_noise has moved the schedule to this device.
+    signal = backbone.noise_schedule.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1)
+    if kind == "epsilon":
+        return (noisy - (1 - signal).sqrt() * predicted) / signal.sqrt()
+    if kind == "v_prediction":
+        return signal.sqrt() * noisy - (1 - signal).sqrt() * predicted
+    return predicted
+
+
+def _denoise(
+    backbone: Backbone, batch: NoisedBatch, attention: dict[str, Any] | None
+) -> tuple[Tensor, Tensor]:
+    """The UNet's input and its output."""
+    noisy = backbone.noise_schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
+    return noisy, backbone.predict(noisy, batch.timesteps, batch.text, batch.time_ids, attention)
+
+
+def _prediction_type(backbone: Backbone) -> str:
+    kind = backbone.noise_schedule.config.prediction_type
+    if kind not in ("epsilon", "v_prediction", "sample"):
+        raise UserError(f"The backbone's scheduler predicts {kind}, which is not supported.")
+    return kind

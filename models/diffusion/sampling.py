@@ -1,0 +1,115 @@
+"""Sampling, through diffusers' own pipelines."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from diffusers import (
+    AutoPipelineForImage2Image,
+    AutoPipelineForText2Image,
+    DDIMScheduler,
+    DPMSolverMultistepScheduler,
+    LCMScheduler,
+)
+from torch import Tensor
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.sampling import Control, SamplingConfig
+from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds
+from scadapter.models.diffusion.caching import cached_controlnet, cached_unet, is_compiled
+
+_CANNY_THRESHOLDS = (100, 200)
+# The settings are those that another scheduler's config would otherwise bring along, or lack.
+_SCHEDULERS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "ddim": (DDIMScheduler, {"clip_sample": False}),
+    "dpm++": (
+        DPMSolverMultistepScheduler,
+        {"algorithm_type": "dpmsolver++", "solver_type": "midpoint"},
+    ),
+    "lcm": (LCMScheduler, {"clip_sample": False}),
+}
+
+
+def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
+    """On the CPU and one for each image, so that a seed means the same in any batch or device."""
+    return [torch.Generator().manual_seed(int(seed)) for seed in seeds]
+
+
+def make_scheduler(name: str, config: Any) -> Any:
+    kind, settings = _SCHEDULERS[name]
+    return kind.from_config(config, **settings)
+
+
+@torch.no_grad()
+def sample(
+    backbone: Backbone,
+    sampling: SamplingConfig,
+    pixels: Tensor,
+    text: PromptEmbeds,
+    generators: Sequence[torch.Generator],
+    denoise: float | None = None,
+    *,
+    start: Tensor | None = None,
+    negative: PromptEmbeds | None = None,
+    scheduler: Any = None,
+    progress: dict[str, Any] | None = None,
+    **options: Any,
+) -> Tensor:
+    """Sample one batch, and return its pixels (B, 3, H, W) in fp32.
+
+    `pixels` gives the size, and is what the ControlNet sees. Without `denoise`, sampling starts
+    from pure noise. With it, `start` (by default `pixels`) is noised that far. `scheduler` replaces
+    the one that `sampling` names, `progress` goes to tqdm, and `options` to diffusers' pipeline.
+    """
+    negative = negative or backbone.encode_text([None] * len(pixels))
+    arguments = backbone.prompt_arguments(text, negative) | {
+        "num_inference_steps": sampling.steps,
+        "guidance_scale": sampling.guidance,
+        "generator": list(generators),
+        "output_type": "pt",
+    }
+    if denoise is None:
+        arguments["height"], arguments["width"] = pixels.shape[-2:]
+    else:  # diffusers takes int(steps * strength) steps, and fails on none.
+        arguments["strength"] = min(1.0, max(denoise, 1.001 / sampling.steps))
+        arguments["image"] = pixels if start is None else start
+    parts: dict[str, Any] = {"add_watermarker": False} if backbone.is_xl else {}
+    config = backbone.pipe.scheduler.config
+    parts["scheduler"] = scheduler or make_scheduler(sampling.scheduler, config)
+    if sampling.control != "none":
+        parts["controlnet"] = backbone.controlnet(sampling.control)
+        control_images = make_control_images(pixels, sampling.control)
+        arguments["image" if denoise is None else "control_image"] = control_images
+        arguments["controlnet_conditioning_scale"] = float(sampling.control_scale)
+    task = AutoPipelineForText2Image if denoise is None else AutoPipelineForImage2Image
+    pipe = task.from_pipe(backbone.pipe, **parts)
+    pipe.set_progress_bar_config(**progress or {"disable": True})
+    with contextlib.ExitStack() as stack:
+        # A callback that is handed more than the latents may change the prompt or the control.
+        if options.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
+            guided = sampling.guidance > 1
+            same_halves = guided and text.equals(negative)
+            if "controlnet" in parts:
+                stack.enter_context(cached_controlnet(parts["controlnet"], same_halves))
+            if not is_compiled(backbone.unet):  # Or it would compile again for each picture.
+                # SDXL's prompt also enters with the timestep, before any attention.
+                same_start = same_halves if backbone.is_xl else guided
+                stack.enter_context(cached_unet(backbone.unet, same_start))
+        images = pipe(**arguments | options).images.float()
+    if not images.isfinite().all():
+        raise UserError(
+            "Sampling gave non-finite pixels. In fp16, use bf16 or an fp16-safe models.vae."
+        )
+    return images
+
+
+def make_control_images(pixels: Tensor, control: Control) -> Tensor:
+    """(B, 3, H, W) in [0, 1]: the image itself for Tile, white edges on black for Canny."""
+    if control == "tile":
+        return pixels
+    arrays = (pixels * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    edges = np.stack([cv2.Canny(array, *_CANNY_THRESHOLDS) for array in arrays])
+    return (torch.from_numpy(edges) / 255)[:, None].expand_as(pixels)

@@ -1,0 +1,1 @@
+"""Style transfer with a trained adapter, as a diffusers pipeline."""

@@ -1,0 +1,1 @@
+"""Finding and reading weights: the hub, single files, exports and licences."""

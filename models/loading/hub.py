@@ -1,0 +1,179 @@
+"""From the name of a frozen model to a folder that holds it, downloading only what is loaded."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+lazy from huggingface_hub import model_info, snapshot_download
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.locations import STANDIN, local_path
+
+
+class FileLayout(NamedTuple):
+    """The files that a kind of model needs. Hub repositories hold many more copies than one."""
+
+    description: str
+    config: str
+    weights: tuple[str, ...]  # Alternatives, the best first.
+    others: tuple[str, ...] = ()
+
+
+_UNET = "unet/diffusion_pytorch_model"
+PIPELINE = FileLayout(
+    "a diffusers pipeline",
+    "model_index.json",
+    (f"{_UNET}.safetensors", f"{_UNET}.safetensors.index.json"),
+    (
+        *("scheduler/*", "tokenizer/*", "tokenizer_2/*", f"{_UNET}-0*.safetensors"),
+        *("unet/config.json", "vae/config.json", "vae/diffusion_pytorch_model.safetensors"),
+        *("text_encoder*/config.json", "text_encoder*/model.safetensors"),
+    ),
+)
+# SD1.5's Tile ControlNet exists only as .bin, which diffusers reads with weights_only=True.
+NETWORK = FileLayout(
+    "a diffusers model",
+    "config.json",
+    ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+)
+OPEN_CLIP = FileLayout(
+    "an open_clip model",
+    "open_clip_config.json",
+    (
+        "open_clip_model.safetensors",
+        "open_clip_pytorch_model.safetensors",
+        "open_clip_pytorch_model.bin",
+    ),
+)
+TIMM = FileLayout("a timm model", "config.json", ("model.safetensors",))
+LAYOUTS = {
+    "backbone": PIPELINE,
+    "clip": OPEN_CLIP,
+    "encoder": TIMM,
+    "vae": NETWORK,
+    "canny": NETWORK,
+    "tile": NETWORK,
+}
+
+
+def locate(location: str, layout: FileLayout, download: bool = True) -> Path:
+    """A cached copy is used without asking the hub, so a model cannot change during a run."""
+    folder = local_path(location)
+    if folder:
+        if not folder.is_dir():
+            raise UserError(_missing(location))
+        if not _is_complete(folder, layout):
+            raise UserError(
+                f"{location} is not {layout.description}: it needs {layout.config} and "
+                f"{layout.weights[0]}."
+            )
+        return folder
+    choices = [[layout.config, weights, *layout.others] for weights in layout.weights]
+    for folder in _snapshots(location, choices, download):
+        if _is_complete(folder, layout):
+            return folder
+    raise UserError(
+        f"{location} is not {layout.description}: it has no {layout.config} or "
+        f"no {layout.weights[0]}."
+    )
+
+
+def locate_file(location: str, download: bool = True) -> Path:
+    """A `.safetensors` file, or a folder or repository that holds exactly one."""
+    path = local_path(location)
+    if not path:
+        name, at, revision = location.partition("@")
+        owner, repository, *inner = name.split("/", 2)
+        pattern = inner[0] if inner else "*.safetensors"
+        folders = _snapshots(f"{owner}/{repository}{at}{revision}", [[pattern]], download)
+        path = next((one.joinpath(*inner) for one in folders if any(one.glob(pattern))), None)
+    files = [] if not path else [path] if path.is_file() else sorted(path.glob("*.safetensors"))
+    if len(files) != 1 or files[0].suffix != ".safetensors":
+        raise UserError(
+            f"{location} should be one .safetensors file, as a path or as "
+            f"org/name/file.safetensors. Found: {', '.join(f.name for f in files) or 'none'}."
+        )
+    return files[0]
+
+
+def locate_in(repository: str, file: str, download: bool = True) -> Path:
+    for folder in _snapshots(repository, [[file]], download):
+        if (folder / file).exists():
+            return folder / file
+    raise UserError(f"{repository} has no {file}.")
+
+
+def pinned(location: str, layout: FileLayout) -> str:
+    """A hub id with the commit that is in use; any other location as it is."""
+    if local_path(location):
+        return location
+    return f"{location.partition('@')[0]}@{locate(location, layout).name}"
+
+
+def locate_configs(location: str) -> Path:
+    """A folder with at least the model's architecture, which takes no large download."""
+    patterns = ["config.json", "open_clip_config.json", "unet/config.json", "vae/config.json"]
+    folder = local_path(location) or _snapshot(location, patterns, offline=True)
+    return folder or _snapshot(location, patterns, offline=False) or Path(location)
+
+
+def locate_card(location: str) -> Path:
+    """The cached folder in which a repository's README.md is, if it has one."""
+    name, at, revision = location.partition("@")
+    repository = "/".join(name.split("/")[:2]) + at + revision
+    return _snapshot(repository, [], offline=True) or Path(repository)
+
+
+def check_on_hub(location: str) -> None:
+    """Raise unless the repository could be downloaded now."""
+    name, _, revision = location.partition("@")
+    try:
+        model_info("/".join(name.split("/")[:2]), revision=revision or None, timeout=10)
+    except Exception as error:
+        raise _unavailable(location, error) from None
+
+
+def _snapshots(location: str, choices: list[list[str]], download: bool) -> Iterator[Path]:
+    """The folder with each choice of files: first as the cache has it, and then downloaded."""
+    for offline in (True, False):
+        if not offline and not download:
+            raise UserError(f"{location} is not in the cache. Run `scadapter prefetch`.")
+        yield from filter(None, (_snapshot(location, files, offline) for files in choices))
+
+
+def _snapshot(location: str, patterns: list[str], offline: bool) -> Path | None:
+    name, _, revision = location.partition("@")
+    try:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision or None,
+                # The card states the licence.
+                allow_patterns=patterns if offline else [*patterns, "README.md"],
+                local_files_only=offline,
+            )
+        )
+    except Exception as error:  # The hub's errors and its HTTP client's have no common base.
+        if offline:
+            return None
+        raise _unavailable(location, error) from None
+
+
+def _unavailable(location: str, error: Exception) -> UserError:
+    cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0][:160]
+    cause = cause.removeprefix("Got: ").removeprefix("HfHubHTTPError: ")
+    return UserError(
+        f"Cannot get {location}: it is not a folder here, and the Hugging Face hub gave: {cause}\n"
+        "Check the name. A gated model needs `hf auth login`. For a machine without internet, "
+        "run `scadapter prefetch` on one that shares its HF_HOME."
+    )
+
+
+def _is_complete(folder: Path, layout: FileLayout) -> bool:
+    return (folder / layout.config).exists() and any((folder / w).exists() for w in layout.weights)
+
+
+def _missing(location: str) -> str:
+    if location.startswith(STANDIN):
+        return f"The stand-in {location} is not built. Run `scadapter prefetch` with its recipe."
+    return f"There is no folder {location}. Name a model by its folder or by its hub id."

@@ -1,0 +1,1 @@
+"""StyDiff's networks and objective (Eq. 4-9)."""

@@ -1,0 +1,157 @@
+"""What a recipe will cost in disk and in operations, counted from its models' configs."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import open_clip
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from torch.utils.flop_counter import FlopCounterMode
+
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.registry import find_method
+from scadapter.configs.sampling import SamplingConfig
+from scadapter.models.diffusion.costs import UnitCosts
+from scadapter.models.loading import hub
+from scadapter.pipelines.stages.triplets.calibration import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES
+
+PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
+_JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
+_TYPICAL_ASPECT = 1.4
+_RECORD_BYTES = 8000  # A sample's metadata, tar headers and index entry.
+_CONTROLNET_FACTOR = 0.4  # Over the UNet: 0.35 on SD1.5, 0.45 on SDXL.
+
+
+class Cost(NamedTuple):
+    operations: float
+    disk: float
+
+
+def measure_models(recipe: Recipe) -> UnitCosts:
+    """On the meta device, so no weights are needed."""
+    models, side = recipe.models, recipe.resolution
+    backbone = hub.locate_configs(models.backbone)
+    vae_folder = hub.locate_configs(models.vae) if models.vae else backbone / "vae"
+    clip = hub.locate_configs(models.location("clip")) if recipe.data == "triplets" else None
+    with torch.device("meta"):
+        unet = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(backbone / "unet"))
+        vae = AutoencoderKL.from_config(AutoencoderKL.load_config(vae_folder))
+        pixels = torch.zeros(1, 3, side, side)
+        latents = vae.encode(pixels).latent_dist.mean
+        text = torch.zeros(1, 77, unet.config.cross_attention_dim)
+        added = None
+        if unet.config.addition_embed_type:
+            pooled = (
+                unet.add_embedding.linear_1.in_features - 6 * unet.config.addition_time_embed_dim
+            )
+            added = {"text_embeds": torch.zeros(1, pooled), "time_ids": torch.zeros(1, 6)}
+        diffusion = (
+            _count(lambda: unet(latents, torch.zeros(1), text, added_cond_kwargs=added)),
+            _count(lambda: vae.encode(pixels)),
+            _count(lambda: vae.decode(latents)),
+            unet,
+        )
+        if not clip:
+            return UnitCosts(*diffusion)
+        config = json.loads((clip / hub.OPEN_CLIP.config).read_bytes())["model_cfg"]
+        embedding, vision = config["embed_dim"], config["vision_cfg"]
+        visual = open_clip.model._build_vision_tower(embedding, vision).eval()
+        return UnitCosts(
+            *diffusion,
+            _count(lambda: visual(torch.zeros(1, 3, *visual.image_size))),
+            embedding,
+            2 * 2 * latents.numel() + 2 * 4 * vision.get("width", embedding),
+        )
+
+
+def _count(compute: Callable[[], object]) -> float:
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        compute()
+    return counter.get_total_flops()
+
+
+def sampling_cost(
+    unit: UnitCosts, sampling: SamplingConfig, denoise: float = 1.0, same_halves: bool = False
+) -> float:
+    """With `same_halves`, the ControlNet runs on one of the two guidance branches."""
+    branches = 1 + (sampling.guidance > 1)
+    control = _CONTROLNET_FACTOR * (sampling.control != "none") * (1 if same_halves else branches)
+    return int(denoise * sampling.steps) * unit.unet * (branches + control) + unit.vae_decode
+
+
+def stage_costs(
+    recipe: Recipe, unit: UnitCosts, images: int, plain: bool = False
+) -> dict[str, Cost]:
+    """For a source that yields `images` images.
+
+    The `plain` way has no cache, renders in 50 steps, and trains the projector by 10 live epochs.
+    """
+    picks, settings = recipe.curate.picks, recipe.adapter
+    contents = min(images, picks.photos + picks.paintings) + recipe.curate.held_out
+    styles, renderings = recipe.styles.values(), contents * len(recipe.style_names)
+    picture = _picture_bytes(recipe)
+    trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
+    controls = min(contents, CALIBRATION_IMAGES) + min(contents, PALETTE_ONLY_IMAGES)
+    controls *= recipe.triplets.keep.min_style is None
+    steps = recipe.triplets.sampling.model_copy(update={"steps": PLAIN_STEPS} if plain else {})
+    rendering = sum(
+        sampling_cost(unit, steps, style.denoise or recipe.triplets.denoise) + unit.encoding
+        for style in styles
+        if style.uses_lora
+    )
+    cached = (renderings + images * recipe.encode.training_set) * recipe.encode.views * (not plain)
+    encoded = (plain or settings.features == "live") * (1 + settings.consistency_probability)
+    results = min(recipe.evaluate.contents, recipe.curate.held_out) * len(recipe.style_names)
+    preset = recipe.evaluation_preset
+    return {
+        "curate": Cost(contents * unit.clip * picks.zero_shot, images * picture * _TYPICAL_ASPECT),
+        "loras": Cost(trained * recipe.loras.steps * recipe.loras.batch_size * unit.training, 0),
+        "triplets": Cost((contents + controls) * rendering, renderings * picture),
+        "encode": Cost(cached * unit.encoding, cached * (unit.cached_view_bytes + _RECORD_BYTES)),
+        "extractor": Cost(plain * renderings * unit.clip * (1 + PLAIN_EPOCHS), 0),
+        **_training_costs(recipe, unit, encoded * unit.encoding, 0),
+        "evaluate": Cost(
+            results * sampling_cost(unit, preset, same_halves=unit.has_same_halves and not plain),
+            results * 3 * picture,
+        ),
+    }
+
+
+def pair_costs(recipe: Recipe, unit: UnitCosts, images: dict[str, int]) -> dict[str, Cost]:
+    """For a method that trains on pairs. `images` has each source's count."""
+    pairs, picture = recipe.pairs, _picture_bytes(recipe)
+    results, preset = pairs.test_contents * pairs.test_styles, recipe.evaluation_preset
+    denoise = 1.0 if preset.start == "noise" else preset.denoise
+    return {stage: Cost(0, n * picture * _TYPICAL_ASPECT) for stage, n in images.items()} | {
+        **_training_costs(recipe, unit, 0, pairs.validation),
+        "evaluate": Cost(results * sampling_cost(unit, preset, denoise), results * 3 * picture),
+    }
+
+
+def _training_costs(
+    recipe: Recipe, unit: UnitCosts, encoding: float, validated: int
+) -> dict[str, Cost]:
+    """By the method's own count, with `encoding` more operations for each sample."""
+    settings, one = recipe.adapter, find_method(recipe.method).cost(recipe, unit)
+    operations = settings.steps * settings.global_batch_size * (one.training + encoding)
+    operations += math.ceil(settings.steps / settings.validate_every) * validated * one.validation
+    copies, size = (
+        settings.keep_checkpoints * (4 if settings.ema_decay else 3) + 1,
+        4 * one.parameters,
+    )
+    return {"adapter": Cost(operations, size * copies), "export": Cost(0, size)}
+
+
+def _picture_bytes(recipe: Recipe) -> float:
+    return _JPEG_BYTES_PER_PIXEL * recipe.resolution**2 + _RECORD_BYTES
+
+
+def share_of_plain(recipe: Recipe, unit: UnitCosts, images: int) -> float:
+    """The whole recipe's operations, cache included, over those of the plain way."""
+    ours, plain = (
+        sum(cost.operations for cost in stage_costs(recipe, unit, images, plain).values())
+        for plain in (False, True)
+    )
+    return ours / plain

@@ -1,0 +1,25 @@
+"""The plain IP-Adapter baseline, on the very samples that SCAdapter would have denoised.
+
+Each is rebuilt from its own embedding. Where SCAdapter has a triplet, this has its rendering, at
+the same weight.
+"""
+
+from typing import Any
+
+from scadapter.configs.recipe import Recipe
+from scadapter.models.baselines.ip_adapter import IPAdapter
+from scadapter.models.scadapter.extractors import Extractors
+from scadapter.pipelines.methods.scadapter.module import MicroBatch, SCAdapterModule
+
+
+class IPAdapterModule(SCAdapterModule):
+    @staticmethod
+    def build_networks(
+        recipe: Recipe, unet: Any, extractors: Extractors
+    ) -> tuple[IPAdapter, Extractors]:
+        """It takes CLIP's embedding as it is."""
+        return IPAdapter(unet, extractors.tuned.shape[1]), extractors._replace(source="none")
+
+    def load(self, step: int, slots: range) -> MicroBatch:
+        vanilla, triplets = super().load(step, slots)
+        return MicroBatch(vanilla, triplets and triplets._replace(content=None, references=None))

@@ -1,0 +1,44 @@
+"""SCAdapter's record."""
+
+from typing import Any
+
+from scadapter.configs.extensions import Method, Weights
+from scadapter.configs.recipe import Recipe
+from scadapter.models.diffusion.costs import SampleCost, UnitCosts
+lazy from scadapter.models.scadapter.adapter import SCAdapter
+lazy from scadapter.models.scadapter.extractors import PROJECTOR
+lazy from scadapter.models.scadapter.loading import load_clip_encoder
+lazy from scadapter.pipelines.methods.scadapter.module import SCAdapterModule, read_extractors
+lazy from scadapter.pipelines.runtime.context import Context
+
+
+def export_with_extractors(context: Context, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+    extractors = read_extractors(context)
+    return weights | {PROJECTOR: extractors.tuned}, {"content_source": extractors.source}
+
+
+def _export(context: Context, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+    hidden = len(weights["style_tokenizer.inner.bias"])  # A warm start may have widened it.
+    network = context.recipe.adapter.network.model_copy(update={"hidden_size": hidden})
+    weights, config = export_with_extractors(context, weights)
+    return weights, config | {"network": network}
+
+
+def _cost(recipe: Recipe, unit: UnitCosts) -> SampleCost:
+    adapter = SCAdapter(unit.meta_unet, unit.embedding_size, recipe.adapter.network)
+    parameters = sum(weight.numel() for weight in adapter.parameters())
+    return SampleCost(unit.training * (1 + recipe.adapter.consistency_probability), 0, parameters)
+
+
+METHOD = Method(
+    title="SCAdapter",
+    data="triplets",
+    models=("clip",),
+    encoder=lambda config: load_clip_encoder(config),
+    adapter=lambda config, pipe, encoder: SCAdapter(pipe.unet, encoder.size, config.network),
+    module=lambda context: SCAdapterModule(context),
+    cost=_cost,
+    export=_export,
+    has_extractors=True,
+    warm_starts=True,
+)

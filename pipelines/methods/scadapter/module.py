@@ -1,0 +1,143 @@
+"""SCAdapter's Lightning module: its batches, from the cache or from pixels, and their losses."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lightning.pytorch.utilities import move_data_to_device
+from safetensors.torch import load_file
+from torch import Tensor
+
+from scadapter.configs.recipe import Recipe
+from scadapter.configs.triplets import ORIGINAL
+from scadapter.data.datasets.dropout import Dropout
+from scadapter.data.datasets.reader import SampleReader
+from scadapter.data.datasets.renderings import Rendering, Renderings
+from scadapter.data.datasets.schedule import Schedule
+from scadapter.data.datasets.triplets import LatentShape, TripletBatch, TripletDataset
+from scadapter.data.seeds import derive_rng
+from scadapter.data.storage.shards import HELD_OUT
+from scadapter.models.diffusion.noising import NoisedBatch
+from scadapter.models.inference.input_images import InputImage
+from scadapter.models.inference.requests import Request
+from scadapter.models.scadapter.adapter import Condition, PromptAdapter
+from scadapter.models.scadapter.extractors import Extractors
+from scadapter.models.scadapter.loading import starting_adapter
+from scadapter.models.scadapter.objective import SCAdapterObjective
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.encoders import FrozenEncoders
+from scadapter.pipelines.runtime.run_files import PROJECTORS
+from scadapter.pipelines.runtime.stage_outputs import read_withheld, training_renderings
+from scadapter.pipelines.training.module import MethodModule
+
+_VALIDATED = 128  # The most samples for each term.
+
+
+class MicroBatch(NamedTuple):
+    """One device's samples for one forward and backward pass, by the term that takes them."""
+
+    vanilla: TripletBatch | None = None
+    consistency: TripletBatch | None = None
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for batch in self if batch for key in batch.keys]
+
+
+def read_extractors(context: Context) -> Extractors:
+    weights = load_file(context.run / "extractor" / PROJECTORS)
+    return Extractors(weights["pretrained"], weights["tuned"], context.recipe.extractor.content)
+
+
+class SCAdapterModule(MethodModule):
+    terms = ("vanilla", "consistency")
+
+    def __init__(self, context: Context) -> None:
+        recipe, settings, backbone = context.recipe, context.recipe.adapter, context.load_backbone()
+        adapter, extractors = self.build_networks(recipe, backbone.unet, read_extractors(context))
+        super().__init__(context, backbone, adapter)
+        self.encoders = FrozenEncoders(recipe.models, backbone.device)
+        extractors = extractors.to(backbone.device)
+        self.objective = SCAdapterObjective(backbone, extractors, settings.consistency_weight)
+        # Live and cached training differ only in which stage's shards are read.
+        stages = ("curate", "triplets") if settings.features == "live" else ("encode", "encode")
+        images, styled = (SampleReader(context.shards(stage), context.views) for stage in stages)
+        renderings = training_renderings(context, styled.shards)
+        self.batches = TripletDataset(
+            *(images, styled, renderings, LatentShape(*backbone.latent_shape)),
+            *(Dropout.in_training(settings), recipe.style_words, backbone.tokenize),
+        )
+        withheld = read_withheld(context.folder).images["curate"]
+        self.schedule = Schedule(
+            images.shards, withheld, renderings, context.buckets, settings, recipe.training_seed
+        )
+        held_out = Renderings(styled.shards, HELD_OUT)
+        self.held_out = replace(self.batches, renderings=held_out, dropout=Dropout())
+        order = derive_rng(recipe.seed, "validation").permutation(len(held_out.targets))
+        self.originals = [row for row in held_out.rows if row.style == ORIGINAL][:_VALIDATED]
+        self.validation_samples = self.originals + [held_out.targets[n] for n in order[:_VALIDATED]]
+
+    @staticmethod
+    def build_networks(
+        recipe: Recipe, unet: Any, extractors: Extractors
+    ) -> tuple[PromptAdapter, Extractors]:
+        """The adapter that training starts from, and the extractors that feed it."""
+        settings, embedding = recipe.adapter, extractors.tuned.shape[1]
+        return starting_adapter(unet, embedding, settings.network, settings.init), extractors
+
+    def load(self, step: int, slots: range) -> MicroBatch:
+        vanilla, triplets = self.schedule.samples(step, slots)
+        seeds = [(self.context.recipe.training_seed, step, slot) for slot in slots]
+        consistency = self.batches.consistency(triplets, seeds) if triplets else None
+        return MicroBatch(self.batches.vanilla(vanilla, seeds), consistency)
+
+    def validation_group(self, sample: Rendering) -> object:
+        return sample.style == ORIGINAL, sample.size
+
+    def load_validation(self, samples: list[Rendering]) -> MicroBatch:
+        seeds = [(self.context.recipe.seed, row.content, row.style) for row in samples]
+        if samples[0].style == ORIGINAL:
+            return MicroBatch(vanilla=self.held_out.vanilla(samples, seeds))
+        return MicroBatch(consistency=self.held_out.consistency(samples, seeds))
+
+    def sample_losses(self, adapter: Any, batch: MicroBatch, training: bool) -> dict[str, Tensor]:
+        return {term: self._loss(adapter, part) for term, part in batch._asdict().items() if part}
+
+    def _loss(self, adapter: PromptAdapter, batch: TripletBatch) -> Tensor:
+        encoders, draws = self.encoders, batch.draws | {"frame": batch.target["frame"]}
+        moments, text = encoders.moments(batch.target), self.backbone.encode_tokens(batch.prompts)
+        noised = NoisedBatch.drawn(self.backbone, moments, draws, text, self.settings.noise_shift)
+        drops = draws["drop_content"], draws["drop_style"]
+        if not (batch.content and batch.references):
+            return self.objective.vanilla(adapter, encoders.features(batch.target), noised, drops)
+        images = encoders.features(batch.content), encoders.features_of_each(batch.references)
+        return self.objective.consistency(adapter, *images, batch.omega, noised, drops)
+
+    def total(self, losses: dict[str, Tensor]) -> Tensor:
+        return self.objective.joint(**losses)
+
+    def grid_images(self) -> tuple[list[InputImage], dict[str, InputImage]]:
+        def image(row: Rendering) -> InputImage:  # The cache has its source's shard names and rows.
+            record = self.context.shards("triplets").read(row.sample_id)
+            return InputImage(record.image(), self.context.recipe.resolution)
+
+        contents = self.originals[:-1][: self.settings.sample_images]
+        return list(map(image, contents)), {row.style: image(row) for row in self._references()}
+
+    def grid_conditioning(self, adapter: Any, row: int, requests: list[Request]) -> dict[str, Any]:
+        """From the cache, so that training need not load CLIP."""
+        rows = self.originals[row], *self._references()
+        read = [self.batches.styled.read(one.sample_id, 0)[0] for one in rows]
+        content, *references = move_data_to_device(read, self.backbone.device)
+        images = (
+            self.encoders.features_of_each([content]),
+            self.encoders.features_of_each(references),
+        )
+        condition = Condition.of(self.objective.extractors, *images)
+        guided = self.context.recipe.sampling.guidance > 1
+        return adapter(condition.for_guidance() if guided else condition).as_kwargs()
+
+    def _references(self) -> list[Rendering]:
+        held_out, styles = self.held_out.renderings, list(self.context.recipe.styles)
+        return [
+            held_out.get(held_out.contents[-1], s) for s in styles[: self.settings.sample_images]
+        ]

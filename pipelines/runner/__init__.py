@@ -1,0 +1,1 @@
+"""Which stages run: planning, staleness, migration and launching."""

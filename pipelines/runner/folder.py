@@ -1,0 +1,138 @@
+"""Make a run's folder ready for a recipe, without losing what is in it."""
+
+import logging
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.loading import dump_recipe, load_recipe
+from scadapter.configs.locations import local_path
+from scadapter.configs.recipe import Recipe
+from scadapter.data.storage.files import read_json, remove, write_bytes, write_json
+from scadapter.pipelines.evaluation.inputs import check_protocols
+from scadapter.pipelines.runner.inputs import count_examples
+from scadapter.pipelines.runner.migration import RUN_VERSION, read_record
+from scadapter.pipelines.runner.planning import ADAPTER, EVALUATE, EXPORT, Stage, stages_of
+from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale
+from scadapter.pipelines.runtime.run_files import IDENTITY, REPORT, RUN_CONFIG, SETTINGS
+lazy from scadapter.data.sources.source import find_source
+
+log = logging.getLogger(__name__)
+
+
+def check_folder(recipe: Recipe, run: Path) -> None:
+    if run.exists() and not run.is_dir():
+        raise UserError(f"{run} is a file. Give a folder as --out.")
+    for stage, settings in recipe.sources.items():
+        source = local_path(settings.source)
+        if source and run.resolve().is_relative_to(source.resolve()):
+            raise UserError(f"{run} is inside {stage}.source. Give an --out that is outside it.")
+    start, stages = local_path(recipe.adapter.init or ""), stages_of(recipe)
+    if start and any(
+        start.resolve().is_relative_to(run.resolve() / stage.name) for stage in stages
+    ):
+        raise UserError(
+            f"adapter.init is inside {run}, which would replace it. Give another --out."
+        )
+    names = (RUN_CONFIG, REPORT, *(stage.name for stage in stages))
+    taken = [name for name in names if (run / name).exists()]
+    if not read_record(run / IDENTITY) and taken:
+        raise UserError(f"{run} is not a run's folder, and has its own {taken[0]}. Change --out.")
+
+
+def check_inputs(recipe: Recipe, statuses: list[StageStatus]) -> None:
+    """Check the images that stages will start from, so that a typing mistake deletes nothing."""
+    states = {status.stage.name: status.state for status in statuses}
+    for stage, settings in recipe.sources.items():
+        if states[stage] in ("new", "stale"):
+            source = find_source(settings, stage)
+            if states[stage] == "stale":
+                source.try_out(settings)
+    for name, style in recipe.styles.items():
+        if style.examples and states["loras"] != "finished":
+            count_examples(name, style.examples)
+    if states["evaluate"] != "finished":
+        check_protocols(recipe.evaluate)
+
+
+def is_set_aside(status: StageStatus, stages: Sequence[Stage]) -> bool:
+    """Results of fewer steps stay in place until a run gets as far as `adapter`."""
+    return status.state == "outgrown" and stages[-1] in (ADAPTER, EXPORT, EVALUATE)
+
+
+def prepare_folder(
+    recipe: Recipe,
+    run: Path,
+    statuses: list[StageStatus],
+    discard_stale: bool,
+    stages: Sequence[Stage],
+) -> None:
+    """Clear away what `recipe` outdates, and save it as the run's. Needs the run's lock."""
+    if not discard_stale:
+        refuse_stale(statuses)
+    check_inputs(recipe, statuses)
+    mark_as_run(run)
+    for remains in run.glob(".discarded-*"):
+        remove(remains)
+    for status in reversed(statuses):  # Last first: a kill never leaves results without inputs.
+        if status.folder.is_symlink() and status.state == "new":
+            continue  # Borrowed from a run that has yet to make it.
+        if is_set_aside(status, stages):
+            _set_aside(status)
+        elif status.state in ("stale", "new") and status.folder.exists():
+            _discard(status)
+        else:
+            continue
+        status.state = "new"
+    if not (run / RUN_CONFIG).exists() or differs_from_saved(recipe, run):
+        save_recipe(recipe, run)
+
+
+def mark_as_run(run: Path) -> None:
+    if not (run / IDENTITY).exists():
+        group = f"{run.name}-{uuid.uuid4().hex[:6]}"
+        write_json(run / IDENTITY, {"version": RUN_VERSION, "group": group})
+
+
+def save_recipe(recipe: Recipe, run: Path) -> None:
+    write_bytes(run / RUN_CONFIG, dump_recipe(recipe).encode())
+
+
+def differs_from_saved(recipe: Recipe, run: Path) -> bool:
+    """Each job of a run has its own number of devices and nodes, so those do not count."""
+    layout = {"trainer.devices": None, "trainer.nodes": None}
+    return load_recipe(str(run / RUN_CONFIG)).flat() | layout != recipe.flat() | layout
+
+
+def discard_if_stale(status: StageStatus) -> None:
+    if status.state == "stale":
+        _discard(status)
+
+
+def _discard(status: StageStatus) -> None:
+    folder = status.folder
+    if not (folder / SETTINGS).exists():
+        if any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise UserError(f"{folder} has no {SETTINGS}, so its origin is unknown. Move it away.")
+        return
+    if status.state == "stale":
+        log.info("Discarding %s.", folder)
+    # Renamed first, so that a kill cannot leave a manifest beside half of its files.
+    doomed = folder.with_name(f".discarded-{folder.name}")
+    folder.rename(doomed)
+    remove(doomed)
+    if status.stage is EVALUATE:
+        remove(folder.with_name(REPORT))
+
+
+def _set_aside(status: StageStatus) -> None:
+    run, record = status.folder.parent, read_json(status.folder / SETTINGS)
+    shelf = run / "earlier" / f"step-{record['settings']['adapter.steps']}"
+    shelf.mkdir(parents=True, exist_ok=True)
+    if status.stage is EVALUATE and (run / REPORT).exists():
+        (run / REPORT).replace(shelf / REPORT)
+    target = shelf / status.folder.name
+    target = target.with_name(f"{target.name}-{record['id']}") if target.exists() else target
+    status.folder.rename(target)
+    log.info("adapter.steps was raised, so %s is now %s.", status.folder, target)

@@ -1,0 +1,1 @@
+"""What a stage is handed: its context, ranks, signals, progress, W&B and loaders."""

@@ -1,0 +1,35 @@
+"""The names of a run's own files, and the records in them that any stage may read."""
+
+from pathlib import Path
+from typing import Any
+
+from scadapter.configs.recipe import Recipe
+from scadapter.data.storage.files import read_json
+
+RUN_CONFIG, IDENTITY, REPORT = "config.yaml", "run.json", "report.html"
+SETTINGS, MANIFEST, ERROR = "settings.json", "manifest.json", "error.txt"  # In each stage's folder.
+WITHHELD, TRAINED_ON = "withheld.json", "trained-on.txt"  # In that of a stage that trains.
+PROJECTORS = "projectors.safetensors"  # In `extractor`.
+
+
+def is_source_in_use(recipe: Recipe, run: Path) -> bool:
+    """Whether the first stage after those that curate the sources has begun."""
+    return (run / recipe.stages[len(recipe.sources)] / SETTINGS).exists()
+
+
+def read_counts(run: Path, stage: str) -> dict[str, Any]:
+    return read_json(run / stage / MANIFEST)["counts"]
+
+
+def read_inputs(folder: Path) -> dict[str, str]:
+    return read_json(folder / SETTINGS)["inputs"]
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """A stage's checkpoints by step, the oldest first."""
+    paths = sorted((folder / "checkpoints").glob("step-*.safetensors"))
+    return {int(path.stem.removeprefix("step-")): path for path in paths}
+
+
+def wandb_group(run: Path) -> str:
+    return read_json(run / IDENTITY)["group"]

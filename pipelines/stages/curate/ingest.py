@@ -1,0 +1,141 @@
+"""How `curate` and `pairs` turn their sources into resized, shuffled shards and a held-out one."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from scadapter.configs.errors import UserError
+from scadapter.configs.sources import CurateConfig
+from scadapter.data.sources.convert import Skipped, convert_all
+from scadapter.data.sources.mirror import CUT, MISSING
+from scadapter.data.sources.source import ShardPlan
+from scadapter.data.storage.files import write_csv
+from scadapter.data.storage.locks import lock
+from scadapter.data.storage.shards import HELD_OUT, TRAIN, Record, Shards
+from scadapter.pipelines.evaluation.split import HASHES
+from scadapter.pipelines.runtime import stopping
+from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.stages.curate.deduplication import hold_out_and_deduplicate
+
+log = logging.getLogger(__name__)
+_ENOUGH_TO_JUDGE = 50  # Fewer images say little about a shard's failure rate.
+
+
+def work(context: Context) -> None:
+    with lock(context.run, "plan", wait=True):
+        plan, shards = (
+            ShardPlan(context.folder, context.recipe.sources[context.stage]),
+            context.shards(),
+        )
+        _return_held_out(shards, plan)
+    numbers = range(plan.shards)
+    for number in context.pending(numbers, lambda n: shards.is_written(_name(n)), "shards"):
+        skipped: list[Skipped] = []
+        shards.write(_name(number), _records(context, plan, number, skipped), {"skipped": skipped})
+
+
+def finish(context: Context) -> dict[str, Any]:
+    settings, shards = context.recipe.sources[context.stage], context.shards()
+    plan = ShardPlan(context.folder, settings)
+    names = list(map(_name, range(plan.shards)))
+    (context.folder / HASHES).unlink(missing_ok=True)
+    skipped = _list_skipped(context, names)
+    skipped += hold_out_and_deduplicate(context, names, skipped)
+    reasons = _write_skipped(context, skipped)
+    shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
+    if damaged := reasons[CUT] + reasons[MISSING]:
+        log.warning("%d of %d source shards are cut or missing.", damaged, len(names))
+    if reasons:
+        (reason, times), listing = reasons.most_common(1)[0], context.folder / "skipped.csv"
+        log.info("Skipped %d images (%d: %s). See %s.", reasons.total(), times, reason, listing)
+    return {
+        "images": shards.count(TRAIN),
+        "held_out": settings.held_out,
+        "shards": len(names),
+        "table_rows": plan.tally,
+        "skipped": dict(reasons),
+    }
+
+
+def _name(number: int) -> str:
+    return f"{TRAIN}-{number:06d}"
+
+
+def _return_held_out(shards: Shards, plan: ShardPlan) -> None:
+    """If the held-out shard is lost or has another size, remake the shards that gave to it."""
+    if shards.is_written(HELD_OUT):
+        if len(shards.read_index(HELD_OUT).samples) == plan.settings.held_out:
+            return
+    elif not (shards.folder / "shards.json").exists():
+        return
+    for name in map(_name, range(plan.shards)):
+        if shards.is_written(name) and shards.read_index(name).notes.get("held_out"):
+            shards.forget(name)
+    shards.forget(HELD_OUT)
+
+
+def _records(
+    context: Context, plan: ShardPlan, number: int, skipped: list[Skipped]
+) -> Iterator[Record]:
+    settings, cores = plan.settings, context.dist.cores
+    threads = settings.download.threads if plan.source.kind == "table" else cores
+    keys: set[str] = set()
+    entries, side = plan.entries(number), context.recipe.resolution
+    for result in convert_all(entries, settings, side, threads, cores, stopping.check):
+        if isinstance(result, Skipped):
+            skipped.append(result)
+        elif result.meta["key"] in keys:
+            skipped.append(Skipped(result.meta["name"], "its name occurs twice", True))
+        else:
+            keys.add(result.meta["key"])
+            yield result
+        if len(keys) == plan.quota:
+            break
+    # Checked before the shard exists, or an outage would leave hollow shards that count as done.
+    if len(keys) + len(skipped) >= _ENOUGH_TO_JUDGE:
+        _check_failures(skipped, len(keys) + len(skipped), settings)
+
+
+def _check_failures(
+    skipped: Iterable[Skipped], attempted: int, settings: CurateConfig, what: str = "images"
+) -> None:
+    broken = [entry for entry in skipped if entry.broken]
+    if len(broken) > settings.max_failure_rate * attempted:
+        reason, times = Counter(entry.reason for entry in broken).most_common(1)[0]
+        example = next(entry.name for entry in broken if entry.reason == reason)
+        raise UserError(
+            f"{len(broken)} of {attempted} {what} failed. The commonest cause ({times} times): "
+            f"{reason}, as with {example}. Fix that, or raise curate.max_failure_rate."
+        )
+
+
+def _write_skipped(context: Context, skipped: list[Skipped]) -> Counter[str]:
+    write_csv(context.folder / "skipped.csv", [("name", "reason"), *(row[:2] for row in skipped)])
+    return Counter(entry.reason for entry in skipped)
+
+
+def _list_skipped(context: Context, names: list[str]) -> list[Skipped]:
+    """The samples that these shards left out. It is an error if too many of them were broken."""
+    skipped, failing, attempted, shards = [], [], 0, context.shards()
+    limit = context.recipe.curate.max_failure_rate
+    for name in names:
+        index = shards.read_index(name)
+        own = [Skipped(*entry) for entry in index.notes["skipped"]]
+        count = len(index.samples) + index.notes.get("held_out", 0) + len(own)
+        skipped += own
+        attempted += count
+        is_partial = any(entry.reason in (CUT, MISSING) for entry in own)
+        if is_partial or sum(entry.broken for entry in own) > limit * count:
+            failing.append(name)
+    _write_skipped(context, skipped)  # For the user, should the run stop below.
+    try:
+        _check_failures(skipped, attempted, context.recipe.curate)
+        # How many images a cut or missing tar held is unknown, so those are judged as tars.
+        tars = [entry for entry in skipped if entry.reason in (CUT, MISSING)]
+        _check_failures(tars, len(names), context.recipe.curate, "source shards")
+    except UserError:
+        for name in failing:  # Shards too small to be judged alone. The next run tries them again.
+            shards.forget(name)
+        raise
+    return skipped
