@@ -27,7 +27,7 @@ def _variable(name: str) -> str:
 
 
 def _setup_line(line: str) -> str:
-    """Reading a secret from a file, as in `X_TOKEN=$(cat file)`, is fine."""
+    """Refuse a secret that is written out. One that is read, as in `X_TOKEN=$(cat f)`, is fine."""
     if any(_SECRET.search(name) for name in re.findall(r"(\w+)=[\"']?\w", line)):
         raise ValueError(_ADVICE)
     return line

@@ -31,7 +31,7 @@ class FoldersConfig(BaseConfig):
 
 
 class EvaluateConfig(BaseConfig):
-    contents: Several = 20  # Held-out images, each shown in every look.
+    contents: Several = 20  # Held-out images, each shown in every style.
     artistic: FoldersConfig = FoldersConfig()
     photo: FoldersConfig = FoldersConfig()
     clusters: Annotated[Location | None, _SCORING] = None  # It has a folder for each style.

@@ -49,7 +49,7 @@ class ExportConfig(BaseConfig):
 
     @property
     def all_presets(self) -> dict[str, PresetConfig]:
-        """Every adapter has `default` and `photo`."""
+        """The export's own presets, and `default` and `photo`, which every adapter has."""
         photo = self.sampling.model_copy(update={"keep_detail": True})
         return {"default": self.sampling, "photo": photo} | self.presets
 

@@ -10,7 +10,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^@]+\.safetensors)?(@[\w./-]+)?")
 
 
 def cache_folder() -> Path:
-    """Beside the hub cache, which on a cluster is already on storage that every node sees."""
+    """Our cache lies beside the hub's, which on a cluster is on storage that every node sees."""
     cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
     home = Path(os.environ.get("HF_HOME", cache / "huggingface")).expanduser()
     return home / "scadapter"

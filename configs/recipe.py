@@ -102,7 +102,7 @@ class Recipe(BaseConfig):
 
     @property
     def _unused(self) -> list[str]:
-        """A section that is named after a method is that method's alone."""
+        """The keys that only other methods have: their own sections, and their kind of data's."""
         others = [key for data, keys in _ONLY_FOR.items() if data != self.data for key in keys]
         return [
             *others,

@@ -10,7 +10,7 @@ from scadapter.configs.errors import UserError
 
 
 def read_styles(name: str, beside: Path) -> dict[str, Any]:
-    """A file comes first, so a folder cannot hide a built-in name. Write `./demo` for a folder."""
+    """The styles of a file or folder. A built-in name comes first; `./demo` means the folder."""
     folder = beside / Path(name).expanduser()
     try:
         path = find_document("style", name, beside)
@@ -22,7 +22,7 @@ def read_styles(name: str, beside: Path) -> dict[str, Any]:
 
 
 def _from_folders(folder: Path) -> dict[str, Any]:
-    """Each folder in it is a style. Without any, it is one itself."""
+    """A style for each subfolder. A folder that has none is one style itself."""
     inner = [
         p for p in sorted(folder.iterdir()) if p.is_dir() and not p.name.startswith((".", "__"))
     ]

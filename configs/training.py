@@ -29,7 +29,7 @@ class EncodeConfig(BaseConfig):
 
 class ExtractorConfig(BaseConfig):
     content: ContentSource = "grey"  # What C(I) reads. With `none`, C and S are both CLIP(I).
-    looks: Several | None = None  # Fit it, and train the adapter, on only this many of them.
+    looks: Several | None = None  # Fit it, and train the adapter, on only this many styles.
     solver: Literal["ridge", "descent"] = "ridge"
     ridge: tuple[Positive, ...] = Field(
         default=(1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0), min_length=1

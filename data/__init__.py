@@ -1,1 +1,1 @@
-"""Sources, image loading, shards, sample order and augmentation."""
+"""Sources, datasets, storage and imaging."""

@@ -108,7 +108,9 @@ def _add_stylize(parser: argparse.ArgumentParser) -> None:
         help="give it more than once to blend styles",
     )
     add("--out", type=Path, required=True, metavar="FILE_OR_DIR")
-    add("--omega", type=float, default=1.0, metavar="W", help="0: own look; 1 (default): the style")
+    add(
+        "--omega", type=float, default=1.0, metavar="W", help="0: no change; 1 (default): the style"
+    )
     for name in ("content", "style"):
         add(f"--{name}-strength", type=float, default=1.0, metavar="W")
     add("--mask", type=Path, metavar="FILE_OR_DIR", help="white is restyled, black is kept")

@@ -120,7 +120,7 @@ def _requests(resources: ResourcesConfig, devices: int) -> dict[str, str | None]
 
 
 def _literal(run: Path) -> str:
-    """In a log's name, SLURM expands `%`, and takes a backslash as an order to expand nothing."""
+    """The run's path for a log's name, in which SLURM would expand `%` and act on a backslash."""
     if "\\" in str(run):
         raise UserError(
             f"SLURM cannot write logs under {run}, which has a backslash. Change --out."

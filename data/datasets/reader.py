@@ -14,7 +14,7 @@ Tensors = dict[str, Tensor]
 
 
 class SampleReader(NamedTuple):
-    """Gives `time_ids` (6,) with either `pixels`, or `moments` (2C, h, w), `colour` and `grey`."""
+    """Gives SDXL's time ids as `frame`, with `pixels` or else `moments`, `colour` and `grey`."""
 
     shards: Shards
     views: Views
@@ -35,7 +35,7 @@ def take_views(record: Record, views: Views, numbers: list[int]) -> list[Tensors
 
 
 def pack(meta: Meta, tensors: Tensors) -> Record:
-    """Each tensor has the views on its first axis."""
+    """A cache record. Each of `tensors` has the views on its first axis."""
     stored = {key: value.cpu().contiguous().clone() for key, value in tensors.items()}
     return Record(meta, "safetensors", safetensors.torch.save(stored))
 

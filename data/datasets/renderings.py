@@ -47,7 +47,7 @@ class Renderings:
 
     @cached_property
     def targets(self) -> list[Rendering]:
-        """Those that can be a triplet's I_T: they are styled, and another image has their style.
+        """The renderings that can be an I_T: they are styled, and another image has their style.
 
         An untouched image is none. Under another one as reference, it would teach the adapter to
         leave a photo as it is when it is shown a painting.
@@ -62,7 +62,7 @@ class Renderings:
         return self._by_key[content, style]
 
     def reference(self, target: Rendering, draw: int) -> Rendering:
-        """A different image in the same style, at full strength, or the model learns to copy."""
+        """Draw an I_S: another image in the target's style, or the model would learn to copy."""
         candidates = self._candidates(target)
         chosen = candidates[draw % len(candidates)]
         if chosen.content == target.content:

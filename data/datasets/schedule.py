@@ -48,7 +48,7 @@ class ImageSampler:
 
 
 class RenderingSampler:
-    """Each of their shards holds one style, so renderings are shuffled as a whole."""
+    """Shuffles all renderings together, since each of their shards holds only one style."""
 
     def __init__(self, rows: list[Rendering], seed: int) -> None:
         self.rows, self.stream = rows, ShuffledOrder([len(rows)], seed, 1)
@@ -94,7 +94,7 @@ def rendering_samplers(rows: Sequence[Rendering], seed: int) -> list[RenderingSa
 
 
 class Mixture:
-    """Batches from groups of lanes: each group by its share, and each lane in it by its size."""
+    """Batches from groups of samplers: a group by its share, and a sampler in it by its size."""
 
     def __init__(
         self, groups: Sequence[tuple[Sequence[BucketSampler], float]], batch_size: int

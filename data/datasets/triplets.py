@@ -22,14 +22,14 @@ class LatentShape(NamedTuple):
     scale: int  # Pixels for each latent cell, along a side.
 
     def draw(self, rng: np.random.Generator, time_ids: Tensor) -> Tensors:
-        """The noise and the place on the noise schedule for an image in this `time_ids`."""
+        """The noise and the point on the noise schedule, for an image with these `time_ids`."""
         shape = (2, self.channels, int(time_ids[4]) // self.scale, int(time_ids[5]) // self.scale)
         posterior, noise = torch.from_numpy(rng.standard_normal(shape, np.float32))
         time = torch.tensor(rng.random(dtype=np.float32))
         return {"posterior_noise": posterior, "noise": noise, "time": time}
 
 
-type _Row = tuple[str, str | None, Tensors, Tensors]  # A key, a prompt, a target and its draws.
+type _Sample = tuple[str, str | None, Tensors, Tensors]  # A key, a prompt, a target and its draws.
 
 
 class TripletBatch(NamedTuple):
@@ -88,7 +88,7 @@ class TripletDataset:
         tensors = self.styled.read(sample_id, view)[0]
         return {key: value for key, value in tensors.items() if key != "moments"}
 
-    def _row(self, rng: np.random.Generator, target: Tensors, meta: dict[str, Any]) -> _Row:
+    def _row(self, rng: np.random.Generator, target: Tensors, meta: dict[str, Any]) -> _Sample:
         dropped = self.dropout.draw(rng)
         draws = self.latents.draw(rng, target["frame"])
         draws["drop_content"], draws["drop_style"] = torch.tensor([dropped.content, dropped.style])
@@ -97,7 +97,7 @@ class TripletDataset:
         prompt = "" if dropped.text else subject(meta["caption"], self.style_words)
         return meta["key"], prompt, target, draws
 
-    def _batch(self, rows: list[_Row]) -> TripletBatch:
+    def _batch(self, rows: list[_Sample]) -> TripletBatch:
         keys, prompts, targets, draws = map(list, zip(*rows, strict=True))
         stacked = default_collate(targets), default_collate(draws)
         return TripletBatch(keys, self.tokenize(prompts), *stacked)

@@ -1,4 +1,4 @@
-"""Looks made by image filters: the paper's "other style transfer methods".
+"""Styles made by image filters: the paper's "other style transfer methods".
 
 Every function maps pixels (3, H, W) in [0, 1] to the same.
 """

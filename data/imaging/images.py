@@ -161,7 +161,7 @@ def _apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 
 def to_jpeg(image: Image.Image, quality: int = 95) -> bytes:
-    """Without chroma subsampling, since colour is style."""
+    """Encode a JPEG without chroma subsampling, since colour is style."""
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=quality, subsampling=0)
     return buffer.getvalue()

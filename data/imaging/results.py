@@ -71,7 +71,7 @@ class ResultGrid(NamedTuple):
         return cls(list(contents), list(styles), [[stylized / n for n in row] for row in names])
 
     def found(self) -> ResultGrid:
-        """With the files that are there, in any format. A missing or extra one is an error."""
+        """This grid with the result files that exist, in any format. Any other set is an error."""
         folder = self.results[0][0].parent
         if not folder.is_dir():
             raise UserError(f"There is no folder {folder}.")

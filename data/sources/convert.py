@@ -40,7 +40,7 @@ def convert_all(
     cores: int,
     poll: Callable[[], None],
 ) -> Iterator[Record | Skipped]:
-    """In the order given. `threads` fetch at once, but only `cores` hold a decoded image.
+    """Convert the entries in order. `threads` fetch at once; only `cores` hold a decoded image.
 
     `poll` is called at least once a second, and may raise to end the work.
     """

@@ -29,7 +29,7 @@ def key_number(identity: str | bytes) -> int:
 
 
 def key_text(number: int) -> str:
-    """Hex digits only: WebDataset would cut a file's own name at its first dot."""
+    """A key as hex digits. WebDataset would cut a file's own name at its first dot."""
     return f"{number:016x}"
 
 

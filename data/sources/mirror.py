@@ -79,7 +79,7 @@ def _members(stream: IO[bytes], max_bytes: float) -> Iterator[_Member]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """At the last dot. WebDataset's first dot would merge `a.v1.jpg` and `a.v2.jpg`."""
+    """Split at the last dot. WebDataset's first dot would merge `a.v1.jpg` and `a.v2.jpg`."""
     stem, _, suffix = name.rpartition(".")
     return stem, suffix.lower()
 

@@ -97,5 +97,5 @@ def _spill(batches: Iterable[pa.Table], folder: Path) -> list[str]:
 
 
 def _distinct(rows: pa.Table) -> pa.Table:
-    """Sorted by key, with the first row of each."""
+    """The first row of each key, sorted by key."""
     return rows.take(np.unique(rows["key"].to_numpy(), return_index=True)[1])

@@ -129,7 +129,7 @@ class Shards:
                 yield SampleId(name, row), meta
 
     def hash_rows(self, name: str) -> np.ndarray:
-        """A row for each image of a source's shard, with what tells its copies."""
+        """The key, SHA-256, area and perceptual hash of each image in a source's shard."""
         samples = self.read_index(name).samples
         rows = np.empty(len(samples), _HASH_ROW)
         rows["key"] = [int(meta["key"], 16) for meta in samples]
@@ -149,7 +149,7 @@ class Shards:
         return Record(json.loads(meta), index.suffix, payload)
 
     def check_window(self, group: str, window: int) -> None:
-        """With too small a cache, nearly every sample would cost the download of a shard."""
+        """Refuse a cache that cannot hold `window` shards: each sample would cost a download."""
         entries = read_json(self.folder / "shards.json")["groups"][group]
         sizes = [entry["size"] for entry in entries if not self._tar(entry["name"]).exists()]
         self.remote.check_room(sum(sorted(sizes)[-window - 1 :]))

@@ -28,7 +28,7 @@ class IPAdapter(PromptAdapter):
         return ImagePrompt({}, self.image(tokens), kvs=False)
 
     def prepare_conditioning(self, inputs: ConditioningInputs, guided: bool) -> dict[str, Any]:
-        """It has no content style to blend with, so omega is its scale."""
+        """An IP-Adapter has no content style to blend with, so omega acts as its scale."""
         scaled = inputs._replace(style_strength=inputs.omega * inputs.style_strength)
         return super().prepare_conditioning(scaled, guided)
 

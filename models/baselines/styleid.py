@@ -25,7 +25,7 @@ Projected = tuple[Tensor, Tensor, Tensor]  # Query, key and value.
 
 
 class Inversion(NamedTuple):
-    """Kept on the CPU: a style's takes 1.2 GB on SD1.5."""
+    """An image's noise and attention inputs. A style's take 1.2 GB on SD1.5, so stay on the CPU."""
 
     noise: Tensor
     seen: dict[tuple[int, str], tuple[Tensor, ...]]  # By timestep and layer.
@@ -49,7 +49,7 @@ class StyleID:
 
     @torch.no_grad()
     def invert(self, pixels: Tensor, as_style: bool) -> Inversion:
-        """Of one image (3, H, W). A style keeps its keys and values, a content its queries."""
+        """Invert one image (3, H, W). A style keeps its keys and values, a content its queries."""
         seen = {}
 
         def record(timestep: int, layer: str, own: Projected) -> Projected:

@@ -1,4 +1,4 @@
-"""What every method gives the pipeline: an image encoder, and an adapter that steers the UNet."""
+"""What every method gives the pipeline: an image encoder, and an adapter for the UNet."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ ImageFeatures = dict[str, Tensor]  # What a method keeps of a batch of pictures.
 
 
 class Float32Module(nn.Module):
-    """Moves with its pipeline and is never cast: S(I) is a small difference of large vectors."""
+    """A module that is moved but never cast, since S(I) is a small difference of large vectors."""
 
     dtype = torch.float32
 
@@ -30,7 +30,7 @@ class Float32Module(nn.Module):
 
 
 class ConditioningInputs(NamedTuple):
-    """A batch of transfers. Each description is of one picture."""
+    """What an adapter is given for a batch of transfers. Each entry's features are of one image."""
 
     contents: Sequence[ImageFeatures]  # An empty one where there is no content image.
     styles: Sequence[Sequence[ImageFeatures]]  # The references of each transfer.
@@ -43,17 +43,17 @@ class ConditioningInputs(NamedTuple):
 class ImageEncoder(Float32Module, ABC):
     @abstractmethod
     def forward(self, pixels: Tensor, content: bool, style: bool) -> ImageFeatures:
-        """At least what is needed of `pixels` (B, 3, H, W) in the roles that are asked for."""
+        """The features of `pixels` (B, 3, H, W) that a `content`, a `style` or both need."""
 
     def trained(self) -> dict[str, Tensor]:
-        """Its own tensors that an export holds."""
+        """The encoder's trained tensors, which an export holds beside the adapter's."""
         return {}
 
 
 class StyleAdapter(Float32Module, ABC):
     @abstractmethod
     def attach(self, unet: Any) -> None:
-        """Let `unet` understand what `prepare_conditioning` gives, if it does not yet."""
+        """Make `unet` accept what `prepare_conditioning` returns, unless it does already."""
 
     @abstractmethod
     def detach(self, unet: Any) -> None:

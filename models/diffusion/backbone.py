@@ -50,7 +50,7 @@ class PromptEmbeds(NamedTuple):
         return all(a is b or torch.equal(a, b) for a, b in zip(self, other, strict=True))  # type: ignore[arg-type]
 
     def repeated(self, count: int) -> PromptEmbeds:
-        """Of a single prompt."""
+        """The embeddings of one prompt as a batch of `count`, without a copy."""
         pooled = None if self.pooled is None else self.pooled.expand(count, -1)
         return PromptEmbeds(self.tokens.expand(count, -1, -1), pooled)
 
@@ -119,7 +119,7 @@ def assemble(parts: dict[str, Any], zero_empty_prompt: bool) -> Any:
 
 
 class Backbone:
-    """Not an `nn.Module`, so no trainer that holds one casts, shards or saves its weights."""
+    """The frozen pipeline. It is no `nn.Module`, so no trainer casts, shards or saves it."""
 
     def __init__(
         self, pipe: Any, models: ModelsConfig, controlnets: dict[str, ControlNetModel] | None = None
@@ -160,7 +160,7 @@ class Backbone:
             self.pipe.unload_lora_weights()
 
     def tokenize(self, prompts: Sequence[str | None]) -> PromptTokens:
-        """On the CPU, so that a loader's worker can do it.
+        """Tokenize on the CPU, so that a loader's worker can do it.
 
         None is the absent negative prompt that guidance subtracts. As in diffusers, SDXL has zeros
         for it. An empty string is encoded like any other.
@@ -179,7 +179,7 @@ class Backbone:
 
     @torch.no_grad()
     def encode_tokens(self, tokens: PromptTokens) -> PromptEmbeds:
-        """As diffusers' `encode_prompt`, which would make a GPU wait for the tokenizer."""
+        """Encode tokenized prompts. diffusers' `encode_prompt` would tokenize while a GPU waits."""
         ids, kept = (part.to(self.device) for part in tokens)
         if not self.is_xl:
             return PromptEmbeds(self.pipe.text_encoder(ids[0])[0].to(self.dtype), None)
@@ -201,7 +201,7 @@ class Backbone:
         return arguments | (pooled if self.is_xl else {})
 
     def compile_training(self, **options: Any) -> None:
-        """For passes with gradients alone: the shapes of validation would each compile again."""
+        """Compile the UNet for passes with gradients. Validation's shapes would each recompile."""
         torch._dynamo.config.optimize_ddp = False  # The graph holds no trained weight to split at.
         allow_many_shapes()
         self._training_unet = torch.compile(self.unet, fullgraph=True, dynamic=False, **options)

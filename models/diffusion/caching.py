@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 
 def is_compiled(network: nn.Module) -> bool:
-    """As a whole or in parts, by `torch.compile` or by its own `compile`."""
+    """Whether any part of `network` is compiled, by `torch.compile` or by its own `compile`."""
     return any(m._compiled_call_impl or hasattr(m, "_orig_mod") for m in network.modules())
 
 

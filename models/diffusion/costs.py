@@ -31,7 +31,7 @@ class UnitCosts(NamedTuple):
 
 
 class SampleCost(NamedTuple):
-    """The operations for each place in a training batch, and for each validation pair."""
+    """The operations for each slot of a training batch, and for each validation pair."""
 
     training: float
     validation: float = 0

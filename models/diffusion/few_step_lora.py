@@ -16,7 +16,7 @@ _PREFIX = "scadapter_few_steps_"
 
 @contextlib.contextmanager
 def few_step_lora(backbone: Backbone, location: str | None) -> Iterator[None]:
-    """Beside the user's own LoRAs, which stay active at their own scales."""
+    """Activate a preset's LoRA for a while. The user's own stay active, at their own scales."""
     if not location:
         yield
         return

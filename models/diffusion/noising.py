@@ -14,7 +14,7 @@ def sample_latents(moments: Tensor, noise: Tensor) -> Tensor:
 
 
 def to_timesteps(uniform: Tensor, backbone: Backbone, shift: float) -> Tensor:
-    """From draws in [0, 1). A shift of 1 is uniform, and a larger one favours high noise."""
+    """Map draws in [0, 1) to timesteps. A shift of 1 is uniform, and more favours high noise."""
     count = backbone.noise_schedule.config.num_train_timesteps
     return (count * shift * uniform / (1 + (shift - 1) * uniform)).long().clamp(max=count - 1)
 

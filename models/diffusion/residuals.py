@@ -57,7 +57,7 @@ def skip_channels(unet: Any) -> list[list[int]]:
 
 
 def as_kwargs(residuals: Sequence[Tensor]) -> dict[str, Any]:
-    """For `cross_attention_kwargs`, which every diffusers pipeline hands on to its UNet."""
+    """The residuals as `cross_attention_kwargs`, which every diffusers pipeline hands its UNet."""
     return {_KEY: residuals}
 
 

@@ -34,7 +34,7 @@ _SCHEDULERS: dict[str, tuple[Any, dict[str, Any]]] = {
 
 
 def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
-    """On the CPU and one for each image, so that a seed means the same in any batch or device."""
+    """A CPU generator for each image, so that a seed means the same in any batch, on any device."""
     return [torch.Generator().manual_seed(int(seed)) for seed in seeds]
 
 

@@ -18,7 +18,7 @@ ImageSource = Image.Image | str | Path
 
 
 class InputImage:
-    """It is worked on at about `side` x `side` pixels, in its own aspect."""
+    """A user's image, which is worked on at about `side` x `side` pixels, in its own aspect."""
 
     def __init__(self, source: ImageSource, side: int) -> None:
         if not isinstance(source, ImageSource):
@@ -44,13 +44,13 @@ class InputImage:
         return to_tensor(self._small[0])
 
     def cached(self, what: Any, compute: Callable[[Tensor], Any]) -> Any:
-        """`compute` of its pixels (1, 3, H, W), the first time that `what` is asked for."""
+        """`compute` of the pixels (1, 3, H, W). It runs once for each `what`."""
         if what not in self._known:
             self._known[what] = compute(self.pixels[None])
         return self._known[what]
 
     def forget_pixels(self) -> None:
-        """A thousand references are then a few megabytes. They are read again if need be."""
+        """Free the pixels and keep the features. The pixels are read again if they are needed."""
         vars(self).pop("_small", None)
 
     @cached_property

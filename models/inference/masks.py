@@ -18,7 +18,7 @@ Callback = Callable[[Any, int, Any, dict[str, Any]], dict[str, Any]]
 
 
 def read_mask(mask: InputImage, size: tuple[int, int]) -> Image.Image:
-    """In grey, at a content's `size`. Transparent parts are the opposite of what is drawn."""
+    """The mask in grey, at a content's `size`. Transparent parts are the opposite of drawn ones."""
     image = mask.full().convert("L")
     if image.getextrema()[0] > 255 - _NOISE:  # type: ignore[operator]
         image = mask.full("black").convert("L")

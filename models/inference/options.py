@@ -15,7 +15,7 @@ MAX_RESOLUTION = 4096
 
 @dataclass(frozen=True)
 class TransferOptions:
-    """Each is an argument of the pipeline's call, under the same name."""
+    """The numbers and choices of a transfer, under the names that the pipeline's call has."""
 
     omega: float = 1.0
     content_strength: float = 1.0

@@ -33,7 +33,7 @@ _BASE = ("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2", "u
 
 
 class SCAdapterPipeline(DiffusionPipeline):
-    """For an export of any method, on SD1.5 or SDXL. diffusers' own pipelines do the sampling."""
+    """Style transfer with an export of any method, on SD1.5 or SDXL."""
 
     model_cpu_offload_seq = "image_encoder->adapter->text_encoder->text_encoder_2->unet->vae"
     _optional_components = ["text_encoder_2", "tokenizer_2"]
@@ -185,7 +185,7 @@ class SCAdapterPipeline(DiffusionPipeline):
 
     @property
     def backbone(self) -> Backbone:
-        """Made anew each time, since any component may have been replaced or moved."""
+        """The frozen models, gathered anew each time, since any may have been replaced or moved."""
         parts = {name: getattr(self, name) for name in _BASE}
         pipe = assemble(parts, self.config.force_zeros_for_empty_prompt)
         return Backbone(pipe, self.settings.models, self._controlnets)
@@ -327,7 +327,7 @@ class SCAdapterPipeline(DiffusionPipeline):
 def load_pipeline(
     folder: Path, precision: str, device: torch.device, **models: Any
 ) -> SCAdapterPipeline:
-    """As the commands use it: in a precision that is given by name, and without a bar."""
+    """Load an export for a command: in a precision that is given by name, and without a bar."""
     dtype = choose_dtype(precision, device)
     pipe = SCAdapterPipeline.from_pretrained(folder, device, dtype, **models)
     pipe.set_progress_bar_config(disable=True)

@@ -14,7 +14,7 @@ def gram(maps: Tensor) -> Tensor:
 
 
 def gram_root(maps: Tensor, power: float = 0.5, ridge: float = _RIDGE) -> Tensor:
-    """A power of the Gram matrix. In fp64, since no autocast touches that."""
+    """A power of the Gram matrix. It is computed in fp64, which autocast leaves alone."""
     values, vectors = torch.linalg.eigh(gram(maps.double()))
     values = values.clamp(min=0) + ridge * values.mean(-1, keepdim=True) + _FLOOR
     return (vectors * values[:, None] ** power @ vectors.mT).to(maps.dtype)

@@ -57,7 +57,7 @@ LAYOUTS = {
 
 
 def locate(location: str, layout: FileLayout, download: bool = True) -> Path:
-    """A cached copy is used without asking the hub, so a model cannot change during a run."""
+    """The model's folder. A cached copy is used without asking the hub, so it cannot change."""
     folder = local_path(location)
     if folder:
         if not folder.is_dir():

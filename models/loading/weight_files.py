@@ -34,7 +34,7 @@ class WeightFile(NamedTuple):
         return self.location.rpartition("/")[2] if is_url(self.location) else self.location
 
     def locate(self, download: bool = True) -> Path:
-        """Never other weights than those that `sha256` names."""
+        """The file's path, once it is downloaded and has been checked against `sha256`."""
         if is_url(self.location):
             path = self._download(download)
         elif local := local_path(self.location):
@@ -119,7 +119,7 @@ def loading(location: str) -> Iterator[None]:
 
 
 def locate_model(role: str, location: str, download: bool = True) -> Path:
-    """A folder, or for a role that has no layout, one file."""
+    """The folder of `models.<role>`, or its file if that role is a single file."""
     if role in hub.LAYOUTS:
         return hub.locate(location, hub.LAYOUTS[role], download)
     return WeightFile(location).locate(download)

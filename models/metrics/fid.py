@@ -27,7 +27,7 @@ def frechet_distance(first: Tensor, second: Tensor, repeats: int = 1) -> float:
 
 
 def art_inception(weights: dict[str, Tensor]) -> nn.Module:
-    """From RGB in [0, 1], neither normalised nor resized, to 2,048 features.
+    """A network from RGB in [0, 1], neither normalised nor resized, to 2,048 features.
 
     It is torchvision's network with two auxiliary branches, which are loaded only so that the load
     can be strict. The classifiers, which the published file appears to lack, play no part.

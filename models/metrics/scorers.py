@@ -1,4 +1,4 @@
-"""The networks that look at pictures for the metrics. All take RGB (B, 3, H, W) in [0, 1]."""
+"""The networks behind the metrics. All take RGB (B, 3, H, W) in [0, 1]."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ Files = Mapping[str, Path]  # By their names in a metric's `weights`.
 
 
 class ImageScorer(nn.Module, ABC):
-    """Each content and each style is looked at once, and then each result beside those two."""
+    """It extracts features from each content and style once, and then scores results by them."""
 
     def __init__(self, files: Files) -> None:
         super().__init__()
@@ -166,7 +166,7 @@ class ExtractorSimilarity(ImageScorer):
 
 
 def leak(results: Tensor, styles: Tensor) -> Tensor:
-    """For unit vectors: `results` (contents, styles, width), and `styles` (styles, width).
+    """Each result's leak, from unit vectors (contents, styles, width) and (styles, width).
 
     What a method does to all its results, such as blurring them, cancels out.
     """

@@ -1,4 +1,4 @@
-"""The trained part: two tokenizers, and key and value weights for content and style (Fig. 3)."""
+"""The trained part (Fig. 3): image projections, and key and value weights for content and style."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from scadapter.models.scadapter.extractors import Extractors
 
 
 class Condition(NamedTuple):
-    """What the adapter is told of a batch. A dropped image is a zero embedding."""
+    """What the adapter is given for a batch. A dropped image is a zero embedding."""
 
     content: Tensor  # C(I_C): (B, embedding)
     own_style: Tensor  # S(I_C): (B, embedding)
@@ -54,7 +54,7 @@ class Condition(NamedTuple):
         )
         absent = torch.zeros_like(references[:1, 0])
         content, own = (
-            torch.cat([described.get(key, absent) for described in inputs.contents])
+            torch.cat([encoded.get(key, absent) for encoded in inputs.contents])
             for key in ("content", "style")
         )
         weights = references.new_tensor(inputs.weights).expand(len(references), -1)
@@ -143,7 +143,7 @@ class PromptAdapter(StyleAdapter):
 
 
 class SCAdapter(PromptAdapter):
-    """Its keys and values start as the text's."""
+    """The adapter of Fig. 3. Its key and value weights start as copies of the text's."""
 
     def __init__(self, unet: UNet2DConditionModel, embedding: int, network: NetworkConfig) -> None:
         super().__init__()

@@ -35,7 +35,7 @@ class ImagePrompt(NamedTuple):
     kvs: bool = True  # Without it, style gets a cross-attention of its own, as content does.
 
     def as_kwargs(self) -> dict[str, Any]:
-        """For diffusers' `cross_attention_kwargs`."""
+        """This prompt as diffusers' `cross_attention_kwargs`."""
         return {"image_prompt": self}
 
 
@@ -102,7 +102,7 @@ class ImagePromptProcessor:
 
 
 def install_processors(unet: UNet2DConditionModel) -> None:
-    """Around each layer's own processor, unless it is there already.
+    """Wrap each attention layer's own processor in ours, unless it is wrapped already.
 
     Self-attention layers get one too, because diffusers hands them the same arguments.
     """

@@ -1,4 +1,4 @@
-"""CLIP's image space, and its split into content and style (Section 3.1)."""
+"""The split of CLIP's image space into content and style (Section 3.1)."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ PROJECTOR = "content_projector"  # In an export, beside the adapter's own keys.
 
 
 class Extractors(NamedTuple):
-    """Both projectors are (width, embedding)."""
+    """C(I) and S(I), from CLIP's features and two projectors of shape (width, embedding)."""
 
     pretrained: Tensor
     tuned: Tensor
@@ -60,8 +60,8 @@ class ClipEncoder(ImageEncoder):
         features = ClipFeatures(
             self.clip.pooled(pixels) if style and not in_colour else first, first
         )
-        described = {"content": extractors.content(features)}
+        encoded = {"content": extractors.content(features)}
         if style:
-            described |= {"style": extractors.style(features)}
-            described |= {"embedding": extractors.embedding(features)}
-        return described
+            encoded |= {"style": extractors.style(features)}
+            encoded |= {"embedding": extractors.embedding(features)}
+        return encoded

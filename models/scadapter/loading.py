@@ -61,7 +61,7 @@ def starting_adapter(
 
 
 def _exported_network(folder: Path, network: NetworkConfig) -> NetworkConfig:
-    """The hidden size is the export's, which IP-Adapter's weights may have raised."""
+    """The export's shape, which must be the recipe's. Only its hidden size may differ."""
     config = read_config(folder)
     for key, theirs in config.network:
         if key != "hidden_size" and theirs != getattr(network, key):
@@ -93,7 +93,7 @@ def _check_ip_adapter(
 def _from_ip_adapter(
     weights: dict[str, Tensor], adapter: SCAdapter, unet: Any, name: str
 ) -> dict[str, Tensor]:
-    """Its file numbers all attention layers, self-attention too, in the order down, up, mid."""
+    """IP-Adapter's weights under our names. Its file numbers all attention: down, up, then mid."""
     numbers = {key.removesuffix(".processor"): n for n, key in enumerate(unet.attn_processors)}
     wanted = {f"ip_adapter.{n}.to_k_ip.weight" for key, n in numbers.items() if "attn2" in key}
     width = len(weights["image_proj.norm.weight"])

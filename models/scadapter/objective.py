@@ -14,7 +14,7 @@ type Drops = tuple[Tensor, Tensor]  # Boolean (B,): the samples that go without 
 
 
 class SCAdapterObjective(NamedTuple):
-    """It holds the frozen models, so that no training engine casts or saves them."""
+    """The three equations. It is no `nn.Module`, so no trainer casts or saves the frozen models."""
 
     backbone: Backbone
     extractors: Extractors

@@ -27,20 +27,20 @@ FUSIONS = {"adain": Fusion(channel_statistics, adain), "gram": Fusion(gram_root,
 
 
 class MultiScaleEncoder(ImageEncoder):
-    """A content is kept as its maps (Eq. 4). Of a style, only statistics are, and no layout."""
+    """Eq. 4. Of a content it keeps the maps. Of a style it keeps only statistics, and no layout."""
 
     def __init__(self, features: FeatureMaps, settings: StyDiffConfig) -> None:
         super().__init__()
         self.features, self.settings, self.fusion = features, settings, FUSIONS[settings.fusion]
 
     def forward(self, pixels: Tensor, content: bool, style: bool) -> ImageFeatures:
-        described = {"pixels": pixels} if content else {}
+        encoded = {"pixels": pixels} if content else {}
         for number, maps in enumerate(self.features(pixels)):
             if content:
-                described[f"maps{number}"] = maps
+                encoded[f"maps{number}"] = maps
             if style:
-                described[f"statistics{number}"] = self.fusion.measure(maps)
-        return described
+                encoded[f"statistics{number}"] = self.fusion.measure(maps)
+        return encoded
 
 
 def maps_of(content: ImageFeatures) -> list[Tensor]:
@@ -53,7 +53,7 @@ def _convolution(width: int, stride: int) -> nn.Conv2d:
 
 
 class _Stem(nn.Module):
-    """From one scale's maps to the latents' grid. It takes in all that a map has for one cell."""
+    """Projects one scale's maps onto the latents' grid, a patch for each cell."""
 
     mean: Tensor
     whitening: Tensor
@@ -66,7 +66,7 @@ class _Stem(nn.Module):
         self.register_buffer("whitening", torch.zeros(scale.channels, scale.channels, 1, 1))
 
     def calibrate(self, maps: Tensor) -> None:
-        """Whitened once and for all, any encoder's maps are of one size, and quicker to learn."""
+        """Fix a whitening from sample maps, so that any encoder's come out at one size."""
         step = max(1, maps.shape[-1] // _CALIBRATED_SIDE)
         cells = torch.cat(list(maps[..., ::step, ::step]), 1)[None]
         self.mean.copy_(cells[0].mean((1, 2), keepdim=True))
@@ -80,7 +80,7 @@ class _Stem(nn.Module):
 
 
 class _Block(nn.Module):
-    """It normalises nothing, since the statistics are the style."""
+    """A residual block without normalisation, since the statistics are the style."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ Latents = Sequence[Tensor]
 
 
 def distance(first: Iterable[Tensor], second: Iterable[Tensor]) -> Tensor:
-    """Means in the place of the paper's sums, so that terms of equal weight are of like size."""
+    """The mean squared difference. With the paper's sums, the terms would differ much in size."""
     layers = [(a - b).square().flatten(1).mean(1) for a, b in zip(first, second, strict=True)]
     return torch.stack(layers).mean(0)
 
@@ -52,7 +52,7 @@ def texture_loss(output: Latents, statistics: Latents, gains: Tensor) -> Tensor:
 
 
 class StyDiffObjective(NamedTuple):
-    """It holds the frozen models, so that no training engine casts or saves them."""
+    """The terms of one batch. It is no `nn.Module`, so no trainer saves the frozen models."""
 
     backbone: Backbone
     encoder: MultiScaleEncoder

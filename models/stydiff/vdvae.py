@@ -111,7 +111,7 @@ class TopDown(nn.Module):
         self.out_net = nn.ModuleDict({"out_conv": nn.Conv2d(width, shape.outputs, 1)})
 
     def forward(self, maps: dict[int, Tensor], noisy: bool) -> Iterator[Layer]:
-        """From the coarsest layer to the finest. Each is computed when it is asked for."""
+        """Yield the layers from the coarsest to the finest, each computed when it is asked for."""
         states = dict(zip(self.sides, self.bias_xs, strict=True))
         for block, (side, coarser) in zip(self.dec_blocks, self.plan, strict=True):
             state = states[side].expand_as(maps[side])
@@ -131,7 +131,7 @@ class Vdvae(nn.Module):
         self.encoder, self.decoder = BottomUp(shape), TopDown(shape)
 
     def layers(self, pixels: Tensor, noisy: bool = False) -> Iterator[Layer]:
-        """For RGB in [0, 1], of any size. Unless it is `noisy`, each latent is its mean."""
+        """The layers for RGB in [0, 1], of any size. Unless `noisy`, each latent is its mean."""
         side = self.decoder.sides[-1]
         small = interpolate(pixels, (side, side), mode="bilinear", antialias=True)
         values = ((255 * small - _MEAN) / _STD).to(self.decoder.gain.dtype)

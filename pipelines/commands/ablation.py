@@ -93,7 +93,7 @@ class Ablation:
         )
 
     def jobs(self, discard_stale: bool) -> Iterator[Job]:
-        """A finished run is left alone, so that several commands may share the variants out."""
+        """The jobs of the unfinished runs, so that several commands may share the variants out."""
         self.base.claim()  # It holds the table, even if no variant takes a stage from it.
         for trial, stages in self.work():
             trial.link(discard_stale)

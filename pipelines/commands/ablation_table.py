@@ -36,7 +36,7 @@ class Cell(NamedTuple):
 
 
 def write_table(ablation: Ablation) -> str:
-    """Returns it as Markdown."""
+    """Write the table in each form, and return it as Markdown."""
     variants: dict[str, list[Trial]] = {}
     for trial in ablation.trials:
         variants.setdefault(trial.variant, []).append(trial)
@@ -71,7 +71,7 @@ def write_table(ablation: Ablation) -> str:
 
 
 def _cells(variants: dict[str, list[Trial]]) -> tuple[list[Cell], dict[str, str]]:
-    """Also why each score that is missing was not computed."""
+    """The table's cells, and for each missing score the reason why it was not computed."""
     cells, missing = [], {}
     for variant, trials in variants.items():
         scores = [read_json(trial.run / "evaluate" / "metrics.json") for trial in trials]

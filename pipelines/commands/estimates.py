@@ -30,7 +30,7 @@ class Cost(NamedTuple):
 
 
 def measure_models(recipe: Recipe) -> UnitCosts:
-    """On the meta device, so no weights are needed."""
+    """Count each model's operations on the meta device, which needs no weights."""
     models, side = recipe.models, recipe.resolution
     backbone = hub.locate_configs(models.backbone)
     vae_folder = hub.locate_configs(models.vae) if models.vae else backbone / "vae"
@@ -75,7 +75,7 @@ def _count(compute: Callable[[], object]) -> float:
 def sampling_cost(
     unit: UnitCosts, sampling: SamplingConfig, denoise: float = 1.0, same_halves: bool = False
 ) -> float:
-    """With `same_halves`, the ControlNet runs on one of the two guidance branches."""
+    """The operations for one picture. With `same_halves`, the ControlNet runs on one branch."""
     branches = 1 + (sampling.guidance > 1)
     control = _CONTROLNET_FACTOR * (sampling.control != "none") * (1 if same_halves else branches)
     return int(denoise * sampling.steps) * unit.unet * (branches + control) + unit.vae_decode
@@ -84,7 +84,7 @@ def sampling_cost(
 def stage_costs(
     recipe: Recipe, unit: UnitCosts, images: int, plain: bool = False
 ) -> dict[str, Cost]:
-    """For a source that yields `images` images.
+    """Each stage's cost for a method that trains on triplets, from a source of `images` images.
 
     The `plain` way has no cache, renders in 50 steps, and trains the projector by 10 live epochs.
     """
@@ -120,7 +120,7 @@ def stage_costs(
 
 
 def pair_costs(recipe: Recipe, unit: UnitCosts, images: dict[str, int]) -> dict[str, Cost]:
-    """For a method that trains on pairs. `images` has each source's count."""
+    """Each stage's cost for a method that trains on pairs. `images` has each source's count."""
     pairs, picture = recipe.pairs, _picture_bytes(recipe)
     results, preset = pairs.test_contents * pairs.test_styles, recipe.evaluation_preset
     denoise = 1.0 if preset.start == "noise" else preset.denoise
@@ -133,7 +133,7 @@ def pair_costs(recipe: Recipe, unit: UnitCosts, images: dict[str, int]) -> dict[
 def _training_costs(
     recipe: Recipe, unit: UnitCosts, encoding: float, validated: int
 ) -> dict[str, Cost]:
-    """By the method's own count, with `encoding` more operations for each sample."""
+    """The costs of `adapter` and `export`, with `encoding` more operations for each sample."""
     settings, one = recipe.adapter, find_method(recipe.method).cost(recipe, unit)
     operations = settings.steps * settings.global_batch_size * (one.training + encoding)
     operations += math.ceil(settings.steps / settings.validate_every) * validated * one.validation

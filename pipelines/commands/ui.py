@@ -43,7 +43,7 @@ def check_port(port: int) -> None:
 
 
 def serve(pipe: SCAdapterPipeline, port: int, examples: Sequence[Sequence[Image.Image]]) -> None:
-    """Each argument of `launch` overrides one of Gradio's environment variables."""
+    """Serve the page. Each argument of `launch` overrides one of Gradio's environment variables."""
     gradio = import_gradio()
     # Uploads are readable by this user alone, and go when the server does.
     with tempfile.TemporaryDirectory(prefix="scadapter-ui-") as folder:
@@ -129,7 +129,7 @@ def build_page(pipe: SCAdapterPipeline, examples: list[list[str]]) -> Any:
 
 
 def _settings(gr: Any, presets: list[str]) -> dict[str, Any]:
-    """By the names of the pipeline's arguments."""
+    """The page's sliders and fields, by the names of the pipeline's arguments."""
     controls = {
         "omega": gr.Slider(0, 1, 1, step=0.05, label="Omega", info="0 keeps the content's look")
     }
@@ -144,15 +144,15 @@ def _settings(gr: Any, presets: list[str]) -> dict[str, Any]:
 
 
 def example_pairs(folder: Path | None) -> list[tuple[Image.Image, Image.Image]]:
-    """Each image of a user's folder with the next one, or the demo's photos in some looks."""
+    """Each image of a user's folder with the next one, or the demo's photos in some styles."""
     if folder:
         images = [load_image(path, 1024).image for path in find_images(folder)[: 2 * _EXAMPLES]]
         if len(images) < 2:
             raise UserError(f"--examples: {folder} holds fewer than 2 images.")
         return list(zip(images[::2], images[1::2], strict=False))
     photos = [load_image(path).image for path in find_images(DEMO / "photos")[:: 2 * _EXAMPLES + 1]]
-    looks = zip(photos[::2], photos[1::2], ("warm", "cold", "sketch", "violet"), strict=False)
-    return [(one, to_image(FILTERS[look](to_tensor(other)))) for one, other, look in looks]
+    chosen = zip(photos[::2], photos[1::2], ("warm", "cold", "sketch", "violet"), strict=False)
+    return [(one, to_image(FILTERS[style](to_tensor(other)))) for one, other, style in chosen]
 
 
 def _saved(examples: Sequence[Sequence[Image.Image]], folder: Path) -> list[list[str]]:

@@ -1,1 +1,1 @@
-"""Protocols, scores, baselines, ablations and the report."""
+"""Protocols, the split that keeps their images out of training, and scoring."""

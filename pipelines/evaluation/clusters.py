@@ -30,13 +30,13 @@ class Clusters(NamedTuple):
 
 @torch.no_grad()
 def embed(folder: str, encoder: ImageEncoder, side: int, batch_size: int) -> Clusters:
-    images, described = labelled(folder), []
+    images, encoded = labelled(folder), []
     for paths in in_batches(list(images), batch_size):
         stopping.check()
         pixels = torch.stack([to_tensor(square(path, side)) for path in paths])
-        described.append(encoder(pixels.to(encoder.device), False, True))
+        encoded.append(encoder(pixels.to(encoder.device), False, True))
     classes = sorted(set(images.values()))
-    parts = (torch.cat([one[key].cpu() for one in described]) for key in ("style", "embedding"))
+    parts = (torch.cat([one[key].cpu() for one in encoded]) for key in ("style", "embedding"))
     return Clusters(classes, torch.tensor([classes.index(c) for c in images.values()]), *parts)
 
 

@@ -13,7 +13,7 @@ MAX_IMAGES = 10_000  # The silhouette takes time by the square of this.
 
 
 def check_protocols(settings: EvaluateConfig) -> None:
-    """Now, and not after days of training."""
+    """Check the protocols' folders at the start of a run, and not after days of training."""
     for name, folders in settings.protocols.items():
         try:
             plan_grid(folders, Path(name).absolute())
@@ -36,7 +36,7 @@ def plan_grid(folders: FoldersConfig, results: Path) -> ResultGrid:
 
 
 def labelled(location: str) -> dict[Path, str]:
-    """Each image's class is the folder right under `folder` in which it lies."""
+    """Each image with its class, which is the subfolder of `location` in which it lies."""
     folder = local_path(location) or Path(location)
     images = find_images(folder)
     classes = {

@@ -41,7 +41,7 @@ class EvaluationProtocol(ABC):
 
 
 class HeldOutStyles(EvaluationProtocol):
-    """Each held-out image takes each look from a rendering of another held-out image."""
+    """Each held-out image takes each style from a rendering of another held-out image."""
 
     name = "held-out"
 

@@ -78,7 +78,7 @@ def withhold(context: Context) -> None:
 
 
 def warn_of_trained_protocols(context: Context) -> None:
-    """For the start of `adapter`, so that nobody learns of it days later from `evaluate`."""
+    """Warn when `adapter` starts, so that nobody learns of it days later from `evaluate`."""
     if paths := _trained_protocol_images(context):
         log.warning("%s evaluate will refuse them.", _describe_trained(context, paths))
 
@@ -101,7 +101,7 @@ def _describe_trained(context: Context, paths: list[Path]) -> str:
 
 
 def _trained_protocol_images(context: Context) -> list[Path]:
-    """Those that were put into a protocol only after a stage had trained on them."""
+    """The images that were put into a protocol only after a stage had trained on them."""
     run, protocol = context.run, _protocol_hashes(context)
     if not protocol:
         return []
@@ -119,7 +119,7 @@ def _trained_protocol_images(context: Context) -> list[Path]:
 
 
 def _withheld_throughout(folder: Path) -> dict[str, set[str]]:
-    """By source stage. A stage that has no list has passed over nothing."""
+    """The keys that a stage has always passed over, by source. Without a list, there are none."""
     stored = read_withheld(folder).throughout if (folder / WITHHELD).exists() else {}
     return defaultdict(set, {stage: set(keys) for stage, keys in stored.items()})
 
@@ -131,7 +131,7 @@ def _protocol_hashes(context: Context) -> dict[Path, str]:
 
 @functools.cache
 def hash_file(path: Path, side: int, modified: int = 0) -> str:
-    """An image's perceptual hash. The file is decoded once for each time that it is `modified`."""
+    """An image's perceptual hash, which is cached until the file is `modified`."""
     return perceptual_hash(load_image(path, side).image)
 
 

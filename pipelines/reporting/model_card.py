@@ -46,7 +46,7 @@ def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | 
 
 
 def _public(location: str) -> str:
-    """Hub ids and stand-ins as they are. Of a path or a private URL, only the last part."""
+    """A location that may be published. A path or a private URL keeps only its last part."""
     if re.match(r"/|(?!hf://)\w+://", location):
         return f".../{PurePath(location).name}"
     return location

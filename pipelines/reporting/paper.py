@@ -19,7 +19,7 @@ _PROTOCOLS = {
 
 
 def paper_figures(recipe: Recipe, scores: dict[str, Score]) -> dict[str, float]:
-    """By the names in `scores`. There are none for a stand-in, or for other counts or sizes."""
+    """The paper's figure for each score. A stand-in, or other counts or sizes, have none."""
     row = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes()).get(_row(recipe), {})
     figures = {}
     for protocol, published in row.items():

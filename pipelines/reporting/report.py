@@ -26,7 +26,7 @@ _PICTURES = [
     ("evaluate/artistic.jpg", "artistic", "Artistic transfer", "Contents down, styles across."),
     ("evaluate/photo.jpg", "photo", "Photo-realistic transfer", "Contents down, styles across."),
     ("evaluate/sheet.jpg", "transfers", "Held-out transfers", "Training saw none of these images."),
-    ("evaluate/omega.jpg", "omega", "Omega", "From the content's own look to the reference's."),
+    ("evaluate/omega.jpg", "omega", "Omega", "From the content's own style to the reference's."),
     ("evaluate/clusters.png", "clusters", "Style clusters", "Each point is an image."),
     ("evaluate/losses.png", "losses", "Losses", "Held-out losses are under fixed noise."),
     ("triplets/sheet.jpg", "renderings", "Training triplets", "A red line marks a rejected one."),

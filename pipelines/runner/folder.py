@@ -100,7 +100,7 @@ def save_recipe(recipe: Recipe, run: Path) -> None:
 
 
 def differs_from_saved(recipe: Recipe, run: Path) -> bool:
-    """Each job of a run has its own number of devices and nodes, so those do not count."""
+    """Whether `recipe` is not the run's. Devices and nodes differ by job, so they do not count."""
     layout = {"trainer.devices": None, "trainer.nodes": None}
     return load_recipe(str(run / RUN_CONFIG)).flat() | layout != recipe.flat() | layout
 

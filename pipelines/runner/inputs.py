@@ -52,7 +52,7 @@ def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
 
 
 def fetch_metric_weights(recipe: Recipe) -> dict[str, Path]:
-    """Those that can be had. The metrics of the others will be reported as not computed."""
+    """Download the metrics' weights. A metric that lacks one is reported as not computed."""
     paths, failures = catalogue.locate_weights(recipe.evaluate.metrics)
     for reason in dict.fromkeys(failures.values()):
         lacking = [metric for metric in failures if failures[metric] == reason]

@@ -65,7 +65,7 @@ def _model_signature(role: str, location: str) -> str | None:
 
 @contextlib.contextmanager
 def sources_read_once() -> Iterator[None]:
-    """For the runs of an ablation, which would each open every image of the same sources."""
+    """Keep each source's signature, or every run of an ablation would open all of its images."""
     token = _known_sources.set({})
     try:
         yield
@@ -92,7 +92,7 @@ def _read_source(settings: CurateConfig) -> str | None:
 def _digest(
     paths: Iterable[Path], listing: Callable[[Path], Iterable[str]] = walk_files
 ) -> str | None:
-    """Of names, sizes and each file's middle. Times are left out, since copying changes them."""
+    """Hash the names, sizes and middles of files. Not their times, which copying changes."""
     digest, count = hashlib.sha256(), 0
     for path in paths:
         for name in listing(path) if path.is_dir() else [""]:

@@ -41,7 +41,7 @@ class Context:
 
     @property
     def workers(self) -> int:
-        """On a CPU, loader processes would only take cores from the model."""
+        """The number of loader processes. On a CPU they would only take cores from the model."""
         if self.recipe.trainer.workers is not None:
             return self.recipe.trainer.workers
         return min(8, self.dist.cores - 1) if self.dist.device.type == "cuda" else 0

@@ -18,7 +18,7 @@ _HOUR = timedelta(hours=1)
 
 @dataclass
 class DistributedContext:
-    """A team of one needs no torch, which keeps a finished run quick."""
+    """This process's rank among all. A single one needs no torch, so a finished run is quick."""
 
     rank: int = 0
     world_size: int = 1
@@ -56,7 +56,7 @@ class DistributedContext:
 
     @property
     def cores(self) -> int:
-        """This process's share. Only srun gives each process a task's cores of its own."""
+        """The cores that this process may use. Only srun gives each process cores of its own."""
         available = len(os.sched_getaffinity(0))
         granted = min(available, int(os.environ.get("SLURM_CPUS_PER_TASK", available)))
         return granted if self.from_srun else max(1, granted // self.local_size)
@@ -121,7 +121,7 @@ class DistributedContext:
         self.gather(None, patient=True)
 
     def broadcast(self, value: Any) -> Any:
-        """The leader's `value`."""
+        """The main process's `value`."""
         return self.gather(value, patient=True)[0]
 
     def gather(self, value: Any, patient: bool = False) -> list[Any]:

@@ -25,7 +25,7 @@ class Embedder(Predictor):
         return self.clip.embed_images(pixels).cpu()
 
     def images[Item](self, items: Sequence[Item], load: Callable[[Item], Image.Image]) -> Tensor:
-        """Unit vectors, one for each item."""
+        """The normalised CLIP embedding of each item's image: (N, embedding)."""
         size = (self.context.recipe.resolution,) * 2
 
         def squares(batch: list[Item]) -> Tensor:

@@ -15,7 +15,7 @@ from scadapter.models.scadapter.loading import load_clip
 
 
 class FrozenEncoders:
-    """In fp32, and loaded only if pixels come. Each method takes pixels or what the cache holds."""
+    """The VAE and CLIP in fp32. They are loaded only if pixels come, and not for cached samples."""
 
     def __init__(self, models: ModelsConfig, device: torch.device) -> None:
         self.models, self.device = models, device
@@ -41,7 +41,7 @@ class FrozenEncoders:
         )
 
     def features_of_each(self, images: list[Tensors]) -> ClipFeatures:
-        """For single images that may differ in size."""
+        """The features of single images, which may differ in size, as one batch."""
         batches = ({key: value[None] for key, value in image.items()} for image in images)
         return ClipFeatures(*map(torch.cat, zip(*map(self.features, batches), strict=True)))
 

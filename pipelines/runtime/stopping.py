@@ -38,7 +38,7 @@ def checked[Item](items: Iterable[Item]) -> Iterator[Item]:
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """A second Ctrl-C stops at once."""
+    """Note the signals that ask for a stop. A second Ctrl-C stops at once."""
 
     def note(number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and by_keyboard():

@@ -74,7 +74,7 @@ def _distractors(context: Context, cache: Shards) -> ClipFeatures:
 
 
 def _inherited(context: Context, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
-    """An adapter that goes on from an export must be given the C and S that it has learnt."""
+    """The projector of the export in `adapter.init`, whose adapter has learnt that C and S."""
     init = context.recipe.adapter.init
     if not init or not (folder := export.locate_start(init)).is_dir():
         return None
@@ -208,7 +208,7 @@ def score(
 
 
 def _read_features(context: Context, cache: Shards, sample_ids: list[SampleId]) -> ClipFeatures:
-    """(places, views, width). They are read in the order of the shards."""
+    """The cached features (samples, views, width), which are read in their shards' order."""
 
     def read(sample_id: SampleId) -> Tensor:
         record = unpack(cache.read(sample_id))

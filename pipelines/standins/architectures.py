@@ -86,11 +86,15 @@ def _unet(
     )
 
 
-def controlnet(unet: UNet2DConditionModel, hint_widths: tuple[int, ...]) -> ControlNetModel:
+def controlnet(unet: UNet2DConditionModel, embedding_widths: tuple[int, ...]) -> ControlNetModel:
     """A ControlNet for `unet`. Its zero convolutions are randomised, so that it has an effect."""
-    network = ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=hint_widths)
-    hint = network.controlnet_cond_embedding
-    for layer in [*network.controlnet_down_blocks, network.controlnet_mid_block, hint.conv_out]:
+    network = ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=embedding_widths)
+    embedding = network.controlnet_cond_embedding
+    for layer in [
+        *network.controlnet_down_blocks,
+        network.controlnet_mid_block,
+        embedding.conv_out,
+    ]:
         layer.reset_parameters()
     return network
 
@@ -149,7 +153,7 @@ def tiny_sdxl() -> StableDiffusionXLPipeline:
 
 
 def demo(words: Iterable[str]) -> StableDiffusionPipeline:
-    """Predicts v, down to zero signal: a model this small learns dark and bright looks only so."""
+    """Predicts v, down to zero signal: a model this small learns dark and bright styles only so."""
     unet = _unet((48, 72, 88), (False, True, True), 8, cross_attention_dim=48)
     scheduler = _scheduler(
         prediction_type="v_prediction", rescale_betas_zero_snr=True, timestep_spacing="trailing"

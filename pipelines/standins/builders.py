@@ -55,7 +55,7 @@ def save_vdvae(path: Path, network: Vdvae, shape: Architecture) -> None:
 
 
 def save_timm(folder: Path, architecture: str) -> None:
-    """With random weights."""
+    """Write a timm model with random weights, as the hub would hold it."""
     timm.models._hub.save_for_hf(
         timm.create_model(architecture), str(folder), safe_serialization=True
     )

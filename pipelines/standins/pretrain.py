@@ -54,8 +54,8 @@ def random_crop(photo: Image.Image, side: int) -> Tensor:
     return pixels.flip(-1) if random.random() < 0.5 else pixels
 
 
-def random_look(pixels: Tensor) -> tuple[Tensor, str]:
-    """The pixels in a random look, and the words for it."""
+def random_style(pixels: Tensor) -> tuple[Tensor, str]:
+    """The pixels in a random style, and the words for it."""
     if random.random() < 0.16:
         return sketch(pixels, random.uniform(2, 3)), "pencil"
     words: list[str] = []
@@ -121,7 +121,7 @@ def _as_matrix(weight: Tensor) -> Tensor:
 def train_vae(vae: AutoencoderKL, photos: list[Image.Image], steps: int) -> None:
     def batch(side: int, size: int) -> Tensor:
         crops = [random_crop(photo, side) for photo in random.choices(photos, k=size)]
-        return torch.stack([random_look(crop)[0] for crop in crops]) * 2 - 1
+        return torch.stack([random_style(crop)[0] for crop in crops]) * 2 - 1
 
     def loss(step: int) -> Tensor:
         pixels = batch(SIDE, 4) if step % 4 == 0 else batch(64, 12)
@@ -145,7 +145,7 @@ def train_denoiser(
     def encode(prompts: list[str]) -> Tensor:
         return pipe.encode_prompt(prompts, "cpu", 1, False)[0]
 
-    # As in SD1.5, the look must be reachable from the up blocks alone.
+    # As in SD1.5, the style must be reachable from the up blocks alone.
     for block in [*unet.down_blocks[1:], unet.mid_block]:
         block.register_forward_pre_hook(
             lambda _, args, kwargs: (args, kwargs | early_text), with_kwargs=True
@@ -154,18 +154,18 @@ def train_denoiser(
     def loss(step: int) -> Tensor:
         side, size = (SIDE, 12) if step % 2 or step > 0.85 * steps else (64, 32)
         crops = [random_crop(photo, side) for photo in random.choices(photos, k=size)]
-        looks, prompts = zip(*map(random_look, crops), strict=True)
-        latents = pipe.vae.encode(torch.stack(looks) * 2 - 1).latent_dist.sample().float()
+        styled, prompts = zip(*map(random_style, crops), strict=True)
+        latents = pipe.vae.encode(torch.stack(styled) * 2 - 1).latent_dist.sample().float()
         latents *= pipe.vae.config.scaling_factor
         noise = torch.randn_like(latents)
-        timesteps = (torch.rand(size) ** 0.6 * 1000).long()  # High noise decides the look.
+        timesteps = (torch.rand(size) ** 0.6 * 1000).long()  # High noise decides the style.
         noisy = scheduler.add_noise(latents, noise, timesteps)
         text = encode([prompt if random.random() < 0.9 else "" for prompt in prompts])
         quiet = torch.rand(size, 1, 1) < 0.7
         early_text["encoder_hidden_states"] = torch.where(quiet, encode([""]), text)
         down = middle = None
         if random.random() < 0.7:
-            # Another sample's words, so that the ControlNet leaves the look to the UNet.
+            # Another sample's words, so that the ControlNet leaves the style to the UNet.
             control_images = torch.stack(crops)
             down, middle = control(
                 noisy, timesteps, text.roll(1, 0), control_images, return_dict=False
@@ -183,7 +183,7 @@ def train_denoiser(
 
 
 def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int) -> None:
-    """On its evidence bound, with a Gaussian of fixed deviation for each pixel."""
+    """Maximise the evidence bound, with a Gaussian of fixed deviation for each pixel."""
 
     def gaussian(parameters: Tensor) -> Normal:
         mean, log_std = parameters.float().chunk(2, 1)
@@ -192,7 +192,7 @@ def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int) -> None:
     def loss(_: int) -> Tensor:
         crops = [random_crop(photo, SIDE) for photo in random.choices(photos, k=12)]
         small = interpolate(torch.stack(crops), 64, mode="bilinear", antialias=True)
-        pixels = torch.stack([random_look(x)[0] if random.random() < 0.5 else x for x in small])
+        pixels = torch.stack([random_style(x)[0] if random.random() < 0.5 else x for x in small])
         layers = list(network.layers(pixels, noisy=True))
         rate = sum(kl_divergence(gaussian(q), gaussian(p)).sum() for q, p, _ in layers)
         decoded = network.decoder.output(layers[-1].state).float() / 4 + 0.5

@@ -1,1 +1,1 @@
-"""The parts of the adapter's training."""
+"""What every method's training shares: callbacks, checkpoints, strategies and validation."""

@@ -11,7 +11,7 @@ class BatchPlan(NamedTuple):
     passes: int  # Accumulated for each step.
 
     def slots(self, rank: int, number: int) -> range:
-        """The places in the global batch that `rank` takes in its pass `number`."""
+        """The slots of the global batch that `rank` takes in its pass `number`."""
         start = (rank * self.passes + number) * self.size
         return range(start, start + self.size)
 

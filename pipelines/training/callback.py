@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class TrainingCallback(lightning.Callback):
-    """`step` counts from the start of training. Lightning's own counter restarts on resuming."""
+    """Its `step` counts from the start of training. Lightning's own restarts on resuming."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class TrainingCallback(lightning.Callback):
 
     @property
     def learning_rate(self) -> float:
-        """It does not depend on `adapter.steps`, which may therefore be raised later."""
+        """This step's rate. It does not depend on `adapter.steps`, which may so be raised later."""
         warmth = min(1.0, (self.step + 1) / max(1, self.settings.warmup_steps))
         return self.settings.learning_rate * warmth
 

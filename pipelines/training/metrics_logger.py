@@ -78,7 +78,7 @@ class MetricsLogger:
         return means
 
     def close_row(self, step: int, learning_rate: float) -> dict[str, float]:
-        """Every rank must call this."""
+        """The figures since the last row, over all ranks. Every rank must call this."""
         dist, row = self.context.dist, self.check_finite(step)
         seconds = time.perf_counter() - self._began
         samples, checksum, waited = dist.sum([self._samples, self._checksum, self._waited])

@@ -29,12 +29,12 @@ def allocate(module: MethodModule, updates: int) -> None:
 
 
 def count_updates(module: MethodModule) -> int:
-    """Fewer than the steps, if fp16 has skipped some."""
+    """The optimiser's updates so far. They are fewer than the steps if fp16 has skipped some."""
     return int(next(iter(module.optimiser.state.values()))["step"])
 
 
 def gather(module: MethodModule, keep: bool) -> dict[str, Tensor]:
-    """Every rank must call this. Only those that `keep` the result get one."""
+    """The whole state, for those ranks that `keep` it. Every rank must call this."""
     tensors = {}
     for name, weight in module.adapter.named_parameters():
         for moment in MOMENTS:

@@ -1,4 +1,4 @@
-"""One device, DDP or DeepSpeed ZeRO-2, on the team's process group."""
+"""One device, DDP or DeepSpeed ZeRO-2, on the ranks' own process group."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from scadapter.pipelines.training.batch_plan import BatchPlan
 
 
 def strategy_name(recipe: Recipe, dist: DistributedContext) -> str:
-    """On one node ZeRO has too little to shard to pay for its all-gather."""
+    """DeepSpeed on several nodes. On one, ZeRO has too little to shard to pay for its traffic."""
     name = recipe.trainer.strategy
     if name == "deepspeed" or (name == "auto" and dist.nodes > 1):
         return "deepspeed"
@@ -44,7 +44,7 @@ def trainer_options(recipe: Recipe, dist: DistributedContext, plan: BatchPlan) -
 
 
 def _zero_config(recipe: Recipe, plan: BatchPlan) -> dict[str, Any]:
-    """No bf16 or fp16 section: either would cast the adapter and its inputs, S among them."""
+    """ZeRO-2 without a bf16 or fp16 section, which would cast the adapter and its inputs."""
     return {
         "train_micro_batch_size_per_gpu": plan.size,
         "gradient_clipping": recipe.adapter.max_grad_norm,

@@ -17,7 +17,7 @@ class IPAdapterModule(SCAdapterModule):
     def build_networks(
         recipe: Recipe, unet: Any, extractors: Extractors
     ) -> tuple[IPAdapter, Extractors]:
-        """It takes CLIP's embedding as it is."""
+        """An IP-Adapter takes CLIP's embedding as it is, with no split into content and style."""
         return IPAdapter(unet, extractors.tuned.shape[1]), extractors._replace(source="none")
 
     def load(self, step: int, slots: range) -> MicroBatch:

@@ -124,7 +124,7 @@ class SCAdapterModule(MethodModule):
         return list(map(image, contents)), {row.style: image(row) for row in self._references()}
 
     def grid_conditioning(self, adapter: Any, row: int, requests: list[Request]) -> dict[str, Any]:
-        """From the cache, so that training need not load CLIP."""
+        """The features come from the cache, so that training need not load CLIP."""
         rows = self.originals[row], *self._references()
         read = [self.batches.styled.read(one.sample_id, 0)[0] for one in rows]
         content, *references = move_data_to_device(read, self.backbone.device)

@@ -22,7 +22,7 @@ def _encoder(config: ExportConfig) -> MultiScaleEncoder:
 
 
 def _check_vdvae(recipe: Recipe) -> None:
-    """It is loaded before any job is queued, since a proxy's error page would pass for the file."""
+    """Load the VDVAE before any job is queued: a proxy's error page would pass for the file."""
     path = locate_model("vdvae", recipe.models.location("vdvae"))
     if recipe.options.layers > (count := _count_layers(path, path.stat().st_mtime_ns)):
         raise UserError(f"models.vdvae has {count} layers. Lower stydiff.layers.")

@@ -95,7 +95,7 @@ def shuffled_shards(
 
 
 def read_picks(context: Context) -> list[tuple[SampleId, Meta]]:
-    """In the order of their shards."""
+    """The picked samples, in the order of their shards."""
     picks = read_json(context.run / "curate" / PICKS)["picks"]
     keys, names = {entry["key"] for entry in picks}, sorted({entry["shard"] for entry in picks})
     return [sample for sample in context.shards("curate").scan(names) if sample[1]["key"] in keys]

@@ -46,7 +46,7 @@ _MEDIA: tuple[tuple[Medium, tuple[str, ...], tuple[str, ...]], ...] = (
 
 
 class ZeroShot:
-    """Its verdicts are saved shard by shard, as on a CPU they take hours."""
+    """Classifies samples by medium. Verdicts are saved by shard, as on a CPU they take hours."""
 
     def __init__(self, context: Context) -> None:
         self.embedder, self.shards = Embedder(context), context.shards()

@@ -38,16 +38,18 @@ class Example(NamedTuple):
 
 
 def find_examples(context: Context, name: str, embedder: Embedder) -> list[Example]:
-    """Those of the style `name`. None is a copy of an image that the run is scored on."""
+    """The examples of the style `name`. None is a copy of an image that the run is scored on."""
     style = context.recipe.styles[name]
     if style.examples:
         examples = _from_folder(local_path(style.examples) or Path(), context.recipe.resolution)
         return _without_reserved(context, name, examples)
     if style.keywords:
         return _by_caption_and_score(context, style, embedder)
-    if look := style.filter or style.imitate:
+    if filter_name := style.filter or style.imitate:
         plain = plain_examples(context)
-        return [Example(to_image(FILTERS[look](to_tensor(image))), meta) for image, meta in plain]
+        return [
+            Example(to_image(FILTERS[filter_name](to_tensor(image))), meta) for image, meta in plain
+        ]
     return []
 
 

@@ -99,7 +99,7 @@ def train_lora(
 def _encode(
     context: Context, prompt: str, examples: list[Example], backbone: Backbone
 ) -> list[dict[str, Any]]:
-    """Square views, so that any of them make a batch."""
+    """The latents and prompt of each example's views. They are square, so any make a batch."""
     views = Views(Buckets(context.recipe.resolution, 1), context.recipe.seed, _VIEWS)
     samples = []
     for image, meta in examples:

@@ -36,7 +36,7 @@ type Samples = list[tuple[SampleId, Meta]]
 
 
 def shifts_path(folder: Path, shard: str) -> Path:
-    """Its array has a row for each rendering of the shard: its embedding less its content's."""
+    """The file with a row for each rendering of the shard: its embedding less its content's."""
     return folder / "shifts" / f"{shard}.npy"
 
 
@@ -159,7 +159,7 @@ def _check_enough(context: Context, outcomes: dict[str, dict[str, Samples]]) -> 
 
 
 def _write_overview(context: Context, renderings: dict[str, Samples], rejected: set[str]) -> None:
-    """Ten contents down, and every look across."""
+    """Draw a sheet with ten contents down, and every style across."""
     shards, styles = context.shards(), context.recipe.style_names
     columns = [
         sorted(renderings[style], key=lambda one: one[1]["content"])[:10] for style in styles
