@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal
 
 from scadapter.configs.fields import BaseConfig
@@ -131,6 +132,9 @@ class Metric:
 def _check_hook(name: str, hook: Any, count: int) -> None:
     if missing := getattr(hook, "__abstractmethods__", None):
         raise TypeError(f"`{name}` lacks {', '.join(sorted(missing))}")
+    if isinstance(hook, FunctionType):  # Reading its annotations would run its lazy imports.
+        parts = hook.__defaults__, hook.__closure__, hook.__kwdefaults__
+        hook = FunctionType(hook.__code__, {}, None, *parts)
     try:  # Annotations stay text, since they may name what is not imported.
         inspect.signature(hook, annotation_format=annotationlib.Format.STRING).bind(*range(count))
     except TypeError as error:

@@ -67,7 +67,7 @@ def test_a_job_inherits_nothing_from_the_allocation_that_submits_it(monkeypatch)
 def test_a_batch_script_without_srun_is_one_process(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     monkeypatch.setenv("SLURM_PROCID", "0")
-    assert DistributedContext.from_environment().size == 1
+    assert DistributedContext.from_environment().world_size == 1
 
 
 def test_stydiff_has_jobs_of_its_own_and_reads_its_images_without_a_gpu(tmp_path):

@@ -49,7 +49,7 @@ def test_the_shortcuts_save_operations_and_change_no_picture(pipe, prompt, monke
         return images.images, counter.get_total_flops()
 
     short, fewer = draw()
-    for name in ("sparing_controlnet", "sparing_unet"):
+    for name in ("cached_controlnet", "cached_unet"):
         monkeypatch.setattr(sampling, name, lambda *_: contextlib.nullcontext())
     plain, operations = draw()
     assert (short - plain).abs().mean() < 1e-4

@@ -69,8 +69,10 @@ def test_protocols_and_examples_may_lie_inside_the_source(tmp_path, monkeypatch)
     settings += [f"curate.source={source}", f"evaluate.clusters={source / 'classes'}"]
     save(source / "classes/a", [1, 2]), save(source / "classes/b", [3, 4])
     examples = save(source / "examples", [0, 1, 6, *range(12, 24)])
-    train = loras._train
-    monkeypatch.setattr(loras, "_train", lambda *given: fitted.extend(given[3]) or train(*given))
+    train = loras.train_lora
+    monkeypatch.setattr(
+        loras, "train_lora", lambda *given: fitted.extend(given[3]) or train(*given)
+    )
     run(out, *settings, f"styles.own.examples={examples}", "loras.examples=99")
 
     reserved = {0, 1, 2, 3, 4, 6, 7, *photos_by_key(out, HELD_OUT).values()}
@@ -134,6 +136,7 @@ def test_a_lora_that_kept_no_list_of_its_examples_is_checked_by_their_folder(enc
         out / "loras/own/style.json",
         {"version": 1, "direction": record["direction"], "origin": "trained"},
     )
+    write_json(out / "loras/settings.json", read_json(out / "loras/settings.json") | {"version": 1})
     recipe, settings = with_protocol(out, 20)
     assert "trained on 1 of its protocols' images" in refused(out, *settings, **recipe)
 

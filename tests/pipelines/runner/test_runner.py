@@ -212,7 +212,7 @@ def test_what_a_changed_setting_does_to_each_stage(name, override, states, reque
 
 def test_a_second_writer_is_refused_and_a_dead_one_blocks_nobody(untrained):
     script = (
-        "import pathlib, sys; from scadapter.pipelines.running.locks import lock\n"
+        "import pathlib, sys; from scadapter.data.storage.locks import lock\n"
         "with lock(pathlib.Path(sys.argv[1]), 'run'): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -12,13 +12,13 @@ from scadapter.data.imaging.filters import FILTERS
 from scadapter.data.imaging.images import find_images
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.storage.files import read_json
+from scadapter.models.diffusion import renderers
 from scadapter.models.diffusion.backbone import Backbone
 from scadapter.models.layers.palette import mean_palette, towards_palette
 from scadapter.models.metrics.plain import structure_similarity
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.runtime.embedding import Embedder
 from scadapter.pipelines.runtime.run_files import read_counts
-from scadapter.pipelines.stages import triplets
 from scadapter.pipelines.stages.triplets.calibration import (
     Shifts,
     filter_by_style,
@@ -117,16 +117,21 @@ def test_renderings_start_in_the_examples_colours_under_a_trigger(tmp_path, monk
         red = picture(50 + number).point([*[250] * 256, *range(256), *[10] * 256])
         red.save(tmp_path / f"red/{number}.png")
     settings = [f"styles={tmp_path / 'red'}", f"curate.source={fill_folder(tmp_path / 'in', 9)}"]
-    draws, prompts, sample, tokenize = [], set(), triplets.sample, Backbone.tokenize
-    monkeypatch.setattr(triplets, "sample", lambda *given: draws.append(given[2]) or sample(*given))
+    draws, prompts, sample, tokenize = [], set(), renderers.sample, Backbone.tokenize
+
+    def watched(*given, start):
+        draws.append((given[2], start))
+        return sample(*given, start=start)
+
+    monkeypatch.setattr(renderers, "sample", watched)
     monkeypatch.setattr(Backbone, "tokenize", lambda b, p: prompts.update(p) or tokenize(b, p))
     run(tmp_path / "run", "--until=triplets", *settings, "triplets.partial_share=0")
     assert prompts == {"sks style", None}  # In the LoRA's training and in rendering alike.
-    assert sum(len(draw.start) for draw in draws) == 9
-    for draw in draws:
-        colours = draw.start.mean((2, 3))[:, [0, 2]]
+    assert sum(len(start) for _, start in draws) == 9
+    for pixels, start in draws:
+        colours = start.mean((2, 3))[:, [0, 2]]
         assert_close(colours, torch.tensor([0.98, 0.04]).expand_as(colours), atol=0.01, rtol=0)
-        assert (draw.pixels[:, 0].mean() < 0.8).all()  # The ControlNet sees the content itself.
+        assert (pixels[:, 0].mean() < 0.8).all()  # The ControlNet sees the content itself.
 
 
 def test_examples_must_fit_the_prompt_better_than_images_without_the_keywords(
