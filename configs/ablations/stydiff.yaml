@@ -29,5 +29,4 @@ texture: {stydiff: {texture: 30}}
 # Baselines.
 styleid: {evaluate: {baseline: styleid}}
 adain: {evaluate: {baseline: adain}}
-colour-transfer: {evaluate: {baseline: colour-transfer}}
 copy: {evaluate: {baseline: copy}}

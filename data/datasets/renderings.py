@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from scadapter.configs.triplets import ORIGINAL
-from scadapter.data.storage.shards import Meta, SampleId, Shards, references_of
+from scadapter.data.storage.shards import Meta, SampleId, Shards
 
 
 class Rendering(NamedTuple):
@@ -15,7 +15,6 @@ class Rendering(NamedTuple):
     style: str
     strength: float
     size: str  # Its bucket.
-    reference: SampleId | None = None  # Its own I_S, if it was made after one.
 
 
 class Triplet(NamedTuple):
@@ -43,12 +42,12 @@ class Renderings:
         self._by_key, self._medium = {(row.content, row.style): row for row in rows}, medium
         self._references: dict[object, list[Rendering]] = defaultdict(list)
         for row in self.rows:
-            if row.strength == 1 and not row.reference:
+            if row.strength == 1:
                 self._references[row.style, medium(row)].append(row)
 
     @cached_property
     def targets(self) -> list[Rendering]:
-        """The renderings that can be an I_T: they are styled, and they have a reference.
+        """The renderings that can be an I_T: they are styled, and another image has their style.
 
         An untouched image is none. Under another one as reference, it would teach the adapter to
         leave a photo as it is when it is shown a painting.
@@ -56,8 +55,7 @@ class Renderings:
         return [
             row
             for row in self.rows
-            if row.reference
-            or (row.style != ORIGINAL and len(self._candidates(row)) > (row.strength == 1))
+            if row.style != ORIGINAL and len(self._candidates(row)) > (row.strength == 1)
         ]
 
     def get(self, content: str, style: str) -> Rendering:
@@ -74,8 +72,8 @@ class Renderings:
 
     def triplet(self, target: Rendering, draw: int) -> Triplet:
         content = self.get(target.content, ORIGINAL)
-        reference = target.reference or self.reference(target, draw).sample_id
-        return Triplet(content.sample_id, reference, target.sample_id, target.strength)
+        reference = self.reference(target, draw)
+        return Triplet(content.sample_id, reference.sample_id, target.sample_id, target.strength)
 
     def _candidates(self, target: Rendering) -> list[Rendering]:
         return self._references[target.style, self._medium(target)]
@@ -83,7 +81,4 @@ class Renderings:
 
 def _as_rendering(sample_id: SampleId, meta: Meta) -> Rendering:
     size = f"{meta['width']}x{meta['height']}"
-    reference = (
-        SampleId(references_of(sample_id.shard), sample_id.row) if "reference" in meta else None
-    )
-    return Rendering(sample_id, meta["content"], meta["style"], meta["strength"], size, reference)
+    return Rendering(sample_id, meta["content"], meta["style"], meta["strength"], size)

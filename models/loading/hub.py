@@ -53,7 +53,6 @@ LAYOUTS = {
     "vae": NETWORK,
     "canny": NETWORK,
     "tile": NETWORK,
-    "grey": NETWORK,
 }
 
 

@@ -61,22 +61,12 @@ def write_report(context: Context, scores: dict[str, Score]) -> None:
         recipe=dump_recipe(context.recipe),
     )
     write_bytes(context.run / REPORT, page.encode(errors="replace"))
-    columns = (
-        "score",
-        "value",
-        "n",
-        "method",
-        "low",
-        "high",
-        "paper",
-        "protocol",
-        "colour_transfer",
-    )
+    columns = ("score", "value", "n", "method", "low", "high", "paper", "protocol")
     rows = [
         (
             *(name, one["value"], one["n"], one.get("not_computed", one["method"])),
             *(one["interval"] or (None, None)),
-            *(paper.get(name), one["protocol"], one.get("colour_transfer")),
+            *(paper.get(name), one["protocol"]),
         )
         for name, one in scores.items()
     ]
