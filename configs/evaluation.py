@@ -9,9 +9,11 @@ from scadapter.configs.fields import BaseConfig, Location, Name, Several
 from scadapter.configs.registry import MetricName
 
 MAX_PAIRS = 100_000  # That one protocol may score.
-WITHOUT_TRAINING = ("copy", "adain", "styleid")  # Baselines for any method. They draw no noise.
+# Baselines for any method. They draw no noise.
+WITHOUT_TRAINING = ("copy", "colour-transfer", "adain", "styleid")
 DEFAULT_METRICS = (
     "artfid", "fid", "lpips", "aesthetic", "cs", "ss", "ssim", "gm", "gm_drop", "pd", "leak",
+    "resnet_gm", "resnet_gm_drop", "found", "edges",
 )  # fmt: skip
 MetricNames = Annotated[tuple[MetricName, ...], Field(min_length=1, validate_default=False)]
 _SCORING = Affects("evaluate", revises=("evaluate",))  # The pictures are kept.

@@ -7,14 +7,14 @@ from typing import Any
 
 from scadapter.configs.documents import did_you_mean, validate
 from scadapter.configs.errors import UserError
-from scadapter.configs.fields import BaseConfig, Count, Name
+from scadapter.configs.fields import BaseConfig, Count, Name, Whole
 from scadapter.configs.frozen_models import ModelsConfig
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import MethodName, find_method
 from scadapter.configs.sampling import PresetConfig
 from scadapter.configs.training import ContentSource, NetworkConfig
 
-VERSION = 2  # Version 1 lacks some of the keys, and means their defaults.
+VERSION = 3  # Earlier versions lack some of the keys, and mean their defaults.
 WEIGHTS, CONFIG = "adapter.safetensors", "config.json"
 
 
@@ -23,8 +23,9 @@ class ExportConfig(BaseConfig):
     method: MethodName = "scadapter"
     models: ModelsConfig  # Hub ids carry the commit that was trained with.
     resolution: Count
-    network: NetworkConfig = NetworkConfig()  # These two are for methods that train on triplets.
+    network: NetworkConfig = NetworkConfig()  # These three are for methods that train on triplets.
     content_source: ContentSource = "grey"
+    patch_statistics: Whole = 0
     options: dict[str, Any] = {}  # The recipe's section that is named after the method.
     sampling: PresetConfig
     presets: dict[Name, PresetConfig] = {}

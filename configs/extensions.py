@@ -86,12 +86,14 @@ class Renderer:
         settings: What a style may set under `options`.
         uses_lora: Whether `loras` prepares its styles. Those may fail to take, so the filter also
             asks it for controls.
+        uses_reference: Whether it is a teacher, which takes each image's style from a painting.
     """
 
     title: str
     render: Callable[[RenderRequest], Tensor]
     settings: type[BaseConfig] = BaseConfig
     uses_lora: bool = False
+    uses_reference: bool = False
 
     def __post_init__(self) -> None:
         _check_hook("render", self.render, 1)

@@ -13,6 +13,8 @@ class ModelsConfig(BaseConfig):
     vae: ModelLocation | None = None  # In place of the backbone's own.
     canny: Annotated[ModelLocation | None, Affects("triplets")] = None
     tile: Annotated[ModelLocation | None, Affects("triplets")] = None
+    grey: Annotated[ModelLocation | None, Affects("triplets")] = None  # A ControlNet of luminance.
+    teacher: Annotated[ModelLocation | None, Affects("triplets")] = None  # A .safetensors file.
     encoder: Annotated[ModelLocation | None, Affects("adapter")] = None  # A timm model.
     vdvae: Annotated[ModelLocation | None, Affects("adapter")] = None  # A file or a URL.
 

@@ -13,6 +13,13 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def leaves(value: Any) -> list[Any]:
+    """Every single value in nested settings."""
+    if isinstance(value, dict | list):
+        return [*leaves(one) for one in (value.values() if isinstance(value, dict) else value)]
+    return [value]
+
+
 def matches(key: str, patterns: Iterable[str]) -> bool:
     """Whether `key` is one of `patterns`, or lies under one."""
     return any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in patterns)

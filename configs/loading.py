@@ -43,7 +43,10 @@ def _inherited(document: dict[str, Any]) -> dict[str, Any]:
         "adapter": {"network": config["network"]},
         # A stand-in for CLIP reads no text.
         "curate": {"picks": {"zero_shot": not config["models"]["clip"].startswith(STANDIN)}},
-        "extractor": {"content": config["content_source"]},
+        "extractor": {
+            "content": config["content_source"],
+            "patch_statistics": config["patch_statistics"],
+        },
         "triplets": {"sampling": {"control": config["sampling"]["control"]}},
     }
 
@@ -61,6 +64,8 @@ def _checked(document: dict[str, Any]) -> Recipe:
         entries = document.get(section)
         if isinstance(entries, dict):
             document[section] = {key: value for key, value in entries.items() if value is not None}
+    if isinstance(document.get("triplets"), dict) and document["triplets"].get("source"):
+        document["styles"] = {}  # Ready-made triplets take their place.
     named = {str(document.get("method", Recipe.model_fields["method"].default)), *document}
     methods = (named - Recipe.model_fields.keys()) & registered("method").names
     return validate(recipe_schema(frozenset(methods)), document)

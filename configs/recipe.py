@@ -17,14 +17,21 @@ from scadapter.configs.registry import MethodName, find_method
 from scadapter.configs.sampling import PresetConfig, SamplingConfig
 from scadapter.configs.sources import CurateConfig, PairsConfig
 from scadapter.configs.training import AdapterConfig, EncodeConfig, ExtractorConfig
-from scadapter.configs.triplets import ORIGINAL, LorasConfig, StyleConfig, TripletsConfig
+from scadapter.configs.triplets import (
+    ORIGINAL,
+    READY_MADE,
+    LorasConfig,
+    StyleConfig,
+    TripletsConfig,
+)
 
 # The settings that only methods which train on this kind of data have.
 _ONLY_FOR: dict[Data, tuple[str, ...]] = {
     "triplets": (
         *("max_aspect", "styles", "curate.picks", "loras", "triplets", "encode", "extractor"),
         *("adapter.network", "adapter.init", "adapter.consistency_*", "adapter.drop_*"),
-        *("adapter.rendering_share", "adapter.features", "evaluate.contents", "evaluate.clusters"),
+        *("adapter.rendering_share", "adapter.controlnet"),
+        *("adapter.features", "evaluate.contents", "evaluate.clusters"),
     ),
     "pairs": ("pairs",),
 }
@@ -75,7 +82,7 @@ class Recipe(BaseConfig):
         return self
 
     def _check_triplets(self) -> None:
-        if not self.styles:
+        if not self.styles and not self.triplets.source:
             raise ValueError("styles is missing or empty. Set it")
         if ORIGINAL in self.styles:
             raise ValueError(f"styles.{ORIGINAL} is reserved for the untouched image; rename it")
@@ -83,9 +90,13 @@ class Recipe(BaseConfig):
             raise ValueError("encode.training_set=false needs adapter.features=live")
         if self.curate.picks.photos + self.curate.picks.paintings < 2:
             raise ValueError("curate.picks needs at least 2 images, photos and paintings together")
+        if self.adapter.controlnet and self.triplets.sampling.control == "none":
+            raise ValueError("adapter.controlnet needs a triplets.sampling.control")
         self._check_control(self.triplets.sampling)
 
     def _check_pairs(self) -> None:
+        if not isinstance(self.curate.source, str):
+            raise ValueError(f"method={self.method} takes one curate.source, and no list")
         if not self.pairs.source:
             raise ValueError("pairs.source is missing. Set it to the style images")
         for (stage, source), key in zip(self.sources.items(), ("contents", "styles"), strict=True):
@@ -139,7 +150,7 @@ class Recipe(BaseConfig):
     @property
     def style_names(self) -> list[str]:
         """The names of the styles, with that of the untouched image first."""
-        return [ORIGINAL, *self.styles]
+        return [ORIGINAL, *([READY_MADE] if self.triplets.source else self.styles)]
 
     @property
     def style_words(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from scadapter.configs.fields import BaseConfig, Count, ModelLocation, NonNegative, Ratio, Share
 
-Control = Literal["canny", "tile", "none"]
+Control = Literal["canny", "tile", "grey", "none"]
 
 
 class SamplingConfig(BaseConfig):
@@ -21,5 +21,6 @@ class PresetConfig(SamplingConfig):
     # From pure noise, from the content, or from it with the references' latent statistics.
     start: Literal["noise", "content", "adain"] = "noise"
     denoise: Share = 0.8  # How far the last two are noised.
+    denoise_follows_omega: bool = False  # Scale that by omega, so that at 0 the content stays.
     keep_detail: bool = False  # Apply the result's colour and light to the content's own pixels.
     lora: ModelLocation | None = None  # A few-step LoRA, for the `lcm` scheduler.

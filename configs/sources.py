@@ -1,8 +1,8 @@
 """The sections `curate` and `pairs`: where images come from, and which are held out."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from scadapter.configs.dependence import NO_STAGE, SELECTION, Affects
 from scadapter.configs.fields import (
@@ -35,8 +35,24 @@ class DownloadConfig(BaseConfig):
     max_megabytes: Positive = 128.0
 
 
+class WeightedSource(BaseConfig):
+    source: Location
+    weight: Positive = 1.0  # How often training draws from it, whatever its size.
+
+
+def _read_sources(given: Any) -> str | tuple[WeightedSource, ...]:
+    """Done by hand, since a union would report each mistake once for each of its members."""
+    if not isinstance(given, list | tuple):
+        return TypeAdapter(Location, config={"coerce_numbers_to_str": True}).validate_python(given)
+    entries = [{"source": one} if isinstance(one, str) else one for one in given]
+    sources = TypeAdapter(tuple[WeightedSource, ...]).validate_python(entries)
+    if not sources or len({one.source for one in sources}) < len(sources):
+        raise ValueError("should list at least one source, and each only once")
+    return sources
+
+
 class CurateConfig(BaseConfig):
-    source: Annotated[Location, _CONTENTS]
+    source: Annotated[str | tuple[WeightedSource, ...], BeforeValidator(_read_sources), _CONTENTS]
     limit: Annotated[Count | None, _CONTENTS] = None
     held_out: Annotated[Several, SELECTION] = 64
     min_side: Whole = 256
@@ -46,6 +62,23 @@ class CurateConfig(BaseConfig):
     max_failure_rate: Annotated[Share, NO_STAGE] = 0.25
     picks: Annotated[PicksConfig, SELECTION] = PicksConfig()
     download: Annotated[DownloadConfig, NO_STAGE] = DownloadConfig()
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each source's weight, by its location."""
+        if isinstance(self.source, str):
+            return {self.source: 1.0}
+        return {one.source: one.weight for one in self.source}
+
+    @property
+    def location(self) -> str:
+        """The first source, from which the held-out images come."""
+        return next(iter(self.weights))
+
+    @property
+    def parts(self) -> list[Self]:
+        """These settings for each source alone."""
+        return [self.model_copy(update={"source": location}) for location in self.weights]
 
 
 class PairsConfig(BaseConfig):

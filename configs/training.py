@@ -29,6 +29,8 @@ class EncodeConfig(BaseConfig):
 
 class ExtractorConfig(BaseConfig):
     content: ContentSource = "grey"  # What C(I) reads. With `none`, C and S are both CLIP(I).
+    # Principal components of the statistics of CLIP's patch tokens, to add to S(I).
+    patch_statistics: Annotated[Whole, Field(le=1024), Affects("encode")] = 0
     looks: Several | None = None  # Fit it, and train the adapter, on only this many styles.
     solver: Literal["ridge", "descent"] = "ridge"
     ridge: tuple[Positive, ...] = Field(
@@ -63,10 +65,11 @@ class AdapterConfig(BaseConfig):
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     consistency_weight: NonNegative = 0.1
     consistency_probability: Share = 0.3
-    drop_text: Share = 0.05  # These three come on top of the drops in data/dropout.py.
+    drop_text: Share = 0.05  # These three come on top of the drops in data/datasets/dropout.py.
     drop_content: Share = 0.05
     drop_style: Share = 0.05
     rendering_share: Share = 0.0  # Of vanilla batches, the share taken from the renderings.
+    controlnet: bool = False  # Train with the ControlNet of triplets.sampling on the content.
     noise_shift: Positive = 1.0  # Above 1 favours high noise.
     shuffle_window: Count = 16  # Shards.
     features: Annotated[Literal["cached", "live"], NO_STAGE] = "cached"

@@ -18,6 +18,7 @@ from scadapter.configs.registry import RendererName, find_renderer
 from scadapter.configs.sampling import SamplingConfig
 
 ORIGINAL = "original"  # The fifteenth style: the untouched image.
+READY_MADE = "ready-made"  # The one style of all that triplets.source gives.
 Filter = Literal[
     "warm", "cold", "dark", "sketch", "violet", "moss", "faded",
     "mono", "sepia", "paint", "varnish", "comic", "haze", "vivid",
@@ -40,6 +41,9 @@ class StyleConfig(BaseConfig):
     options: Annotated[dict[str, Any], Affects("triplets")] = {}  # The renderer's own settings.
     lora_scale: Annotated[Real, Affects("triplets")] = 1.0
     denoise: Annotated[Share | None, Affects("triplets")] = None  # Overrides triplets.denoise.
+    # For a teacher: renderings of each image, and the share of references that are first varied.
+    renderings: Annotated[Count, Field(le=1000), Affects("triplets")] = 1
+    vary_references: Annotated[Share, Affects("triplets")] = 0.0
     min_structure: Annotated[Real | None, _VERDICTS] = None  # Overrides the one in `keep`.
 
     @property
@@ -49,6 +53,10 @@ class StyleConfig(BaseConfig):
     @property
     def uses_lora(self) -> bool:
         return find_renderer(self.renderer_name).uses_lora
+
+    @property
+    def uses_reference(self) -> bool:
+        return find_renderer(self.renderer_name).uses_reference
 
     @field_validator("options")
     @classmethod
@@ -66,6 +74,8 @@ class StyleConfig(BaseConfig):
             raise ValueError("needs renderer=filter and a filter together, or neither")
         if not self.uses_lora and given not in ([], ["filter"]):
             raise ValueError(f"has {given[0]}, of which renderer={self.renderer} makes no use")
+        if not self.uses_reference and (self.renderings > 1 or self.vary_references):
+            raise ValueError("has renderings or vary_references, which are for renderer=teacher")
         if self.uses_lora and not self.prompt and given not in (["examples"], ["imitate"]):
             raise ValueError("needs a prompt, by which CLIP can tell the style")
         return self
@@ -92,6 +102,7 @@ class KeepConfig(BaseConfig):
 
 
 class TripletsConfig(BaseConfig):
+    source: Location | None = None  # Ready-made triplets, in place of `styles`.
     sampling: SamplingConfig = SamplingConfig(
         steps=25, guidance=6.0, scheduler="dpm++", control_scale=0.7
     )

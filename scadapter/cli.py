@@ -122,7 +122,7 @@ def _add_stylize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("in place of the preset's or the adapter's").add_argument
     add("--steps", type=int, dest="num_inference_steps", metavar="N")
     add("--guidance", type=float, dest="guidance_scale", metavar="W")
-    add("--control", choices=("canny", "tile", "none"))
+    add("--control", choices=("canny", "tile", "grey", "none"))
     add("--control-scale", type=float, metavar="W")
     add("--resolution", type=int, metavar="PX", help="work at about the area of this square")
 

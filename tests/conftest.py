@@ -84,7 +84,7 @@ def metric_files(tmp_path_factory):
 
 @pytest.fixture
 def random_metrics(metric_files, monkeypatch):
-    """The catalogue names random weights for FID, LPIPS, GM and PD. The others cannot be had."""
+    """The catalogue names random weights for Inception, AlexNet, VGG and ResNet alone."""
     from scadapter.configs.evaluation import DEFAULT_METRICS
     from scadapter.configs.registry import find_metric
     from scadapter.models.loading.weight_files import WeightFile

@@ -45,9 +45,10 @@ def cache(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [*LAYERS, "sd15-plus", "sdxl-plus"])
 def test_every_stage_and_stylize(name, cache, tmp_path):
-    subprocess.run([sys.executable, "-m", "benchmarks.real_models", cache, name], check=True)
+    base, is_plus = name.removesuffix("-plus"), name.endswith("-plus")
+    subprocess.run([sys.executable, "-m", "benchmarks.real_models", cache, base], check=True)
     environment = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
     source, out = tmp_path / "photos", tmp_path / "run"
     source.mkdir()
@@ -55,19 +56,26 @@ def test_every_stage_and_stylize(name, cache, tmp_path):
         shutil.copy(DEMO / f"photos/{photo}.jpg", source)
         (source / f"{photo}.txt").write_text(f"The image shows {photo} in the snow.")
     recipe = load_recipe(name)
-    settings = [f"styles.{style}=null" for style in recipe.styles.keys() - {"winter", "anime"}]
-    settings += [*FEW, f"curate.source={source}", *["trainer.precision=bf16"] * (name == "sdxl")]
+    styles = {"paintings": "teacher"} if is_plus else {"anime": "prompt", "winter": "trained"}
+    settings = [f"styles.{style}=null" for style in recipe.styles.keys() - styles]
+    settings += ["styles.paintings.options.steps=2", "styles.paintings.renderings=1"] * is_plus
+    settings += [*FEW, f"curate.source={source}", *["trainer.precision=bf16"] * (base == "sdxl")]
     subprocess.run(command(out, *settings, recipe=name), env=environment, check=True)
 
     origins = {key: style["origin"] for key, style in read_counts(out, "loras")["styles"].items()}
-    assert origins == {"anime": "prompt", "winter": "trained"}
+    assert origins == styles
     models = read_json(out / "export/config.json")["models"]
     assert models["backbone"] == f"{recipe.models.backbone}@{COMMIT}"
-    down, up, width = LAYERS[name]
+    down, up, width = LAYERS[base]
     with safe_open(out / "export/adapter.safetensors", "pt") as export:
         keys = export.keys()
         assert export.get_slice("content_projector").get_shape() == [1280, 1024]
-        assert export.get_slice("style_tokenizer.outer.weight").get_shape() == [4 * width, 1024]
+        tokens = 16 if is_plus else 4
+        assert export.get_slice("style_tokenizer.outer.weight").get_shape() == [
+            tokens * width,
+            1024,
+        ]
+        assert not is_plus or export.get_slice("patch_basis").get_shape() == [6 * 1280 + 1, 128]
     assert sum(key.startswith("content.down_blocks") for key in keys) == 2 * down
     assert sum(key.startswith("style.up_blocks") for key in keys) == 2 * up
 
@@ -78,7 +86,7 @@ def test_every_stage_and_stylize(name, cache, tmp_path):
         "fast",
         "--control",
         "tile",
-        *["--precision", "bf16"] * (name == "sdxl"),
+        *["--precision", "bf16"] * (base == "sdxl"),
     ]
     subprocess.run([sys.executable, "-m", "scadapter", *stylize], env=environment, check=True)
     assert Image.open(tmp_path / "result.png").size == Image.open(source / "goat.jpg").size

@@ -11,7 +11,9 @@ no-disentanglement: {extractor: {content: none}}
 colour: {extractor: {content: colour}}
 renderings: {adapter: {rendering_share: 0.5}}
 plus: {extends: plus}
-plus-adain: {extends: plus, sampling: {start: adain, denoise: 0.7}}
+plus-no-statistics: {extends: plus, extractor: {patch_statistics: 0}}
+plus-no-teacher: {extends: plus, styles: {paintings: null}}
+plus-no-controlnet: {extends: plus, adapter: {controlnet: false}}
 
 # Baselines.
 ip-adapter: {method: ip-adapter, adapter: {init: null}}
@@ -19,4 +21,5 @@ ip-adapter-plus: {extends: plus, method: ip-adapter, adapter: {init: null}}
 instantstyle: {method: ip-adapter, adapter: {init: null}, evaluate: {baseline: instantstyle}}
 styleid: {evaluate: {baseline: styleid}}
 adain: {evaluate: {baseline: adain}}
+colour-transfer: {evaluate: {baseline: colour-transfer}}
 copy: {evaluate: {baseline: copy}}

@@ -29,4 +29,5 @@ texture: {stydiff: {texture: 30}}
 # Baselines.
 styleid: {evaluate: {baseline: styleid}}
 adain: {evaluate: {baseline: adain}}
+colour-transfer: {evaluate: {baseline: colour-transfer}}
 copy: {evaluate: {baseline: copy}}

@@ -1,8 +1,14 @@
-# Our changes to the paper's method, for a recipe to extend: `extends: [sd15, plus]`. docs/results.md has
-# their figures on `mini`. They have not been tried at full size.
+# Our changes to the paper's method, for a recipe to extend: `extends: [sd15, plus]`. docs/plus.md says
+# what each is for, with its figures on `mini`. They have not been tried at full size.
+styles:
+  paintings: {renderer: teacher, renderings: 4, vary_references: 0.5}
+extractor: {patch_statistics: 128}
 adapter:
   network: {style_tokens: 16}
+  consistency_weight: 1
+  consistency_probability: 0.5
   rendering_share: 0.5
-  noise_shift: 6
-sampling: {start: content, denoise: 0.85}
+  controlnet: true
+  noise_shift: 3
+sampling: {start: adain, denoise: 1, denoise_follows_omega: true}
 evaluate: {preset: null}

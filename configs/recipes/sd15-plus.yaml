@@ -1,2 +1,2 @@
-# sd15 with our changes to the method. Its stages up to `extractor` are those of sd15.
+# sd15 with our changes to the method. Its teacher is StyleID.
 extends: [sd15, plus]

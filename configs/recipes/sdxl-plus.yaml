@@ -1,2 +1,2 @@
-# sdxl with our changes to the method. Its stages up to `extractor` are those of sdxl.
+# sdxl with our changes to the method. Its teacher is StyleID.
 extends: [sdxl, plus]

@@ -1,9 +1,6 @@
-# Four looks rendered by image filters, and three by LoRAs. The LoRAs have no prompt, so all that
-# they render is what they learnt from their examples.
+# Any painting by the teacher, and four plain looks by image filters.
+paintings: {renderer: teacher, renderings: 6, vary_references: 0.7}
 warm: {filter: warm}
 cold: {filter: cold}
 dark: {filter: dark}
-sketch: {filter: sketch}
-violet: {imitate: violet}
-moss: {imitate: moss}
-faded: {imitate: faded}
+pale: {filter: faded}

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from scadapter.configs.triplets import ORIGINAL
-from scadapter.data.storage.shards import Meta, SampleId, Shards
+from scadapter.data.storage.shards import Meta, SampleId, Shards, references_of
 
 
 class Rendering(NamedTuple):
@@ -15,6 +15,7 @@ class Rendering(NamedTuple):
     style: str
     strength: float
     size: str  # Its bucket.
+    reference: SampleId | None = None  # Its own I_S, if it was made after one.
 
 
 class Triplet(NamedTuple):
@@ -42,12 +43,12 @@ class Renderings:
         self._by_key, self._medium = {(row.content, row.style): row for row in rows}, medium
         self._references: dict[object, list[Rendering]] = defaultdict(list)
         for row in self.rows:
-            if row.strength == 1:
+            if row.strength == 1 and not row.reference:
                 self._references[row.style, medium(row)].append(row)
 
     @cached_property
     def targets(self) -> list[Rendering]:
-        """The renderings that can be an I_T: they are styled, and another image has their style.
+        """The renderings that can be an I_T: they are styled, and they have a reference.
 
         An untouched image is none. Under another one as reference, it would teach the adapter to
         leave a photo as it is when it is shown a painting.
@@ -55,7 +56,8 @@ class Renderings:
         return [
             row
             for row in self.rows
-            if row.style != ORIGINAL and len(self._candidates(row)) > (row.strength == 1)
+            if row.reference
+            or (row.style != ORIGINAL and len(self._candidates(row)) > (row.strength == 1))
         ]
 
     def get(self, content: str, style: str) -> Rendering:
@@ -72,8 +74,8 @@ class Renderings:
 
     def triplet(self, target: Rendering, draw: int) -> Triplet:
         content = self.get(target.content, ORIGINAL)
-        reference = self.reference(target, draw)
-        return Triplet(content.sample_id, reference.sample_id, target.sample_id, target.strength)
+        reference = target.reference or self.reference(target, draw).sample_id
+        return Triplet(content.sample_id, reference, target.sample_id, target.strength)
 
     def _candidates(self, target: Rendering) -> list[Rendering]:
         return self._references[target.style, self._medium(target)]
@@ -81,4 +83,7 @@ class Renderings:
 
 def _as_rendering(sample_id: SampleId, meta: Meta) -> Rendering:
     size = f"{meta['width']}x{meta['height']}"
-    return Rendering(sample_id, meta["content"], meta["style"], meta["strength"], size)
+    reference = (
+        SampleId(references_of(sample_id.shard), sample_id.row) if "reference" in meta else None
+    )
+    return Rendering(sample_id, meta["content"], meta["style"], meta["strength"], size, reference)

@@ -12,7 +12,7 @@ from scadapter.data.datasets.order import ShuffledOrder, take_turns
 from scadapter.data.datasets.renderings import Rendering, Renderings
 from scadapter.data.imaging.buckets import Buckets
 from scadapter.data.seeds import derive_rng, derive_seed
-from scadapter.data.storage.shards import TRAIN, Meta, SampleId, Shards, bucket_name
+from scadapter.data.storage.shards import TRAIN, Meta, SampleId, Shards, bucket_name, source_of
 
 type Withheld = Mapping[str, Collection[str]]  # By shard, the keys that training must pass over.
 
@@ -68,14 +68,15 @@ def count_without(shards: Shards, buckets: Buckets, withheld: Withheld) -> dict[
 
 
 def image_samplers(
-    shards: Shards, withheld: Withheld, buckets: Buckets, seed: int, window: int
+    shards: Shards, withheld: Withheld, buckets: Buckets, seed: int, window: int, source: int = 0
 ) -> list[ImageSampler]:
-    """One for each bucket. All go through the shards in the same order and at the same pace."""
+    """One for each bucket of a `source`. All go through its shards in one order, at one pace."""
 
     def is_in(bucket: str, shard: str, meta: Meta) -> bool:
         return bucket_name(meta, buckets) == bucket and meta["key"] not in withheld.get(shard, ())
 
-    counts = count_without(shards, buckets, withheld)
+    everything = count_without(shards, buckets, withheld).items()
+    counts = {name: in_shard for name, in_shard in everything if source_of(name) == source}
     shards.check_window(TRAIN, window)
     samplers = []
     for bucket in sorted({*+in_shard for in_shard in counts.values()}):
@@ -127,12 +128,18 @@ class Schedule:
         buckets: Buckets,
         settings: AdapterConfig,
         seed: int,
+        weights: Sequence[float] = (1.0,),
     ) -> None:
+        """`weights` are those of the sources of the `images`."""
         share, size = settings.rendering_share, settings.global_batch_size
         window = settings.shuffle_window
-        plain = image_samplers(images, withheld, buckets, derive_seed(seed, "images"), window)
+        order = withheld, buckets, derive_seed(seed, "images"), window
+        plain: list[tuple[Sequence[BucketSampler], float]] = [
+            (image_samplers(images, *order, source), (1 - share) * weight / sum(weights))
+            for source, weight in enumerate(weights)
+        ]
         styled = rendering_samplers(renderings.rows, derive_seed(seed, "renderings"))
-        self._vanilla = Mixture([(plain, 1 - share), (styled, share)], size)
+        self._vanilla = Mixture([*plain, (styled, share)], size)
         targets = rendering_samplers(renderings.targets, derive_seed(seed, "triplets"))
         self._consistency = Mixture([(targets, 1)], size)
         # One coin for all ranks. With a coin each, nearly every step would wait for a slow rank.

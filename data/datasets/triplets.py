@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from scadapter.configs.triplets import ORIGINAL
 from scadapter.data.datasets.captions import subject
 from scadapter.data.datasets.dropout import Dropout
 from scadapter.data.datasets.reader import SampleReader, Tensors
@@ -42,6 +43,15 @@ class TripletBatch(NamedTuple):
     content: Tensors | None = None  # I_C
     references: list[Tensors] | None = None  # I_S. Not stacked, since they may differ in size.
     omega: Tensor | float = 1.0
+    control: Tensor | None = None  # What the ControlNet sees of each content.
+
+
+class ControlReader(NamedTuple):
+    """Reads pixels, of the source and of the renderings, and makes control images of them."""
+
+    images: SampleReader
+    styled: SampleReader
+    prepare: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -53,11 +63,12 @@ class TripletDataset:
     dropout: Dropout
     style_words: tuple[str, ...]  # Left out of every caption, with all other words of style.
     tokenize: Callable[[list[str | None]], Any]
+    control: ControlReader | None = None
 
     def vanilla(
         self, samples: Sequence[SampleId | Rendering], seeds: Sequence[Any]
     ) -> TripletBatch:
-        rows = []
+        rows, views = [], []
         for sample, seed in zip(samples, seeds, strict=True):
             rng = derive_rng(seed, "vanilla")
             view = int(rng.integers(self.images.views.count))
@@ -66,12 +77,13 @@ class TripletDataset:
             else:
                 target, meta = self.images.read(sample, view)
             rows.append(self._row(rng, target, meta))
-        return self._batch(rows)
+            views.append(view)
+        return self._batch(rows, samples, views)
 
     def consistency(
         self, samples: Sequence[SampleId | Rendering], seeds: Sequence[Any]
     ) -> TripletBatch:
-        rows, contents, references, omegas = [], [], [], []
+        rows, contents, references, omegas, views = [], [], [], [], []
         for sample, seed in zip(samples, seeds, strict=True):
             assert isinstance(sample, Rendering)
             rng = derive_rng(seed, "consistency")
@@ -79,10 +91,13 @@ class TripletDataset:
             triplet = self.renderings.triplet(sample, int(rng.integers(2**62)))
             rows.append(self._row(rng, *self.styled.read(triplet.target, view)))
             omegas.append(triplet.omega)
+            views.append(view)
             contents.append(self._without_latents(triplet.content, view))
             references.append(self._without_latents(triplet.reference, other_view))
         content, omega = default_collate(contents), torch.tensor(omegas)
-        return self._batch(rows)._replace(content=content, references=references, omega=omega)
+        return self._batch(rows, samples, views)._replace(
+            content=content, references=references, omega=omega
+        )
 
     def _without_latents(self, sample_id: SampleId, view: int) -> Tensors:
         tensors = self.styled.read(sample_id, view)[0]
@@ -97,7 +112,20 @@ class TripletDataset:
         prompt = "" if dropped.text else subject(meta["caption"], self.style_words)
         return meta["key"], prompt, target, draws
 
-    def _batch(self, rows: list[_Sample]) -> TripletBatch:
+    def _batch(
+        self, rows: list[_Sample], samples: Sequence[SampleId | Rendering], views: list[int]
+    ) -> TripletBatch:
         keys, prompts, targets, draws = map(list, zip(*rows, strict=True))
         stacked = default_collate(targets), default_collate(draws)
-        return TripletBatch(keys, self.tokenize(prompts), *stacked)
+        batch = TripletBatch(keys, self.tokenize(prompts), *stacked)
+        if not (control := self.control):
+            return batch
+
+        def content(sample: SampleId | Rendering, view: int) -> Tensor:
+            if isinstance(sample, Rendering):
+                original = self.renderings.get(sample.content, ORIGINAL)
+                return control.styled.read(original.sample_id, view)[0]["pixels"]
+            return control.images.read(sample, view)[0]["pixels"]
+
+        contents = torch.stack(list(map(content, samples, views, strict=True)))
+        return batch._replace(control=control.prepare(contents).contiguous())

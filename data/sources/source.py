@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from scadapter.configs.locations import is_url, local_path
 from scadapter.configs.sources import CurateConfig, DownloadConfig
 from scadapter.data.imaging.images import SUFFIXES, BadSampleError, is_image_name, walk_files
 from scadapter.data.sources.download import Downloader
-from scadapter.data.sources.entries import Entry
+from scadapter.data.sources.entries import Entry, key_number, key_text
 from scadapter.data.sources.folder import folder_entries, list_folder
 from scadapter.data.sources.mirror import mirror_entries
 from scadapter.data.sources.plan import SCHEMA, as_batches, write_plan
@@ -60,7 +60,7 @@ class Source:
 
 
 def find_source(settings: CurateConfig, stage: str = "curate") -> Source:
-    location, folder = settings.source, local_path(settings.source)
+    location, folder = settings.location, local_path(settings.location)
     fix = _FIX.format(stage)
     if folder and folder.is_dir():
         return _in_folder(folder, fix)
@@ -111,11 +111,13 @@ def _expand(pattern: str, settings: DownloadConfig, fix: str) -> list[str]:
 class ShardPlan:
     """Which images go into which shard. It is made once, and every part of the stage reads it."""
 
-    def __init__(self, folder: Path, settings: CurateConfig) -> None:
-        self.settings = settings
+    def __init__(self, folder: Path, settings: CurateConfig, number: int = 0) -> None:
+        """The plan of the source with this `number`, in the `folder` of its stage."""
+        self.settings, self.number, stage = settings.parts[number], number, folder.name
+        folder = folder / f"source-{number}" if number else folder
         self._rows = folder / "plan.parquet"
         if not (folder / "plan.json").exists():
-            write_json(folder / "plan.json", self._make(folder.name))
+            write_json(folder / "plan.json", self._make(stage))
         saved = read_json(folder / "plan.json")
         self.source = Source(**saved["source"])
         self.tally: dict[str, int] = saved["rows"]  # What became of a table's rows.
@@ -124,7 +126,7 @@ class ShardPlan:
         if not self.shards:
             (folder / "plan.json").unlink()
             raise UserError(
-                f"No row of {settings.source} passes curate.min_side, curate.max_aspect and "
+                f"No row of {self.settings.location} passes curate.min_side, curate.max_aspect and "
                 "curate.exclude_words."
             )
 
@@ -144,6 +146,12 @@ class ShardPlan:
         return math.ceil(limit / self.shards) if limit and not self._table else None
 
     def entries(self, shard: int) -> Iterator[Entry]:
+        """Later sources get keys of their own, since their files may have the first one's names."""
+        for entry in self._entries(shard):
+            key = key_text(key_number(f"{self.number}/{entry.key}"))
+            yield replace(entry, key=key) if self.number else entry
+
+    def _entries(self, shard: int) -> Iterator[Entry]:
         download = self.settings.download
         if not self._table:
             return mirror_entries(self.source.files[shard], shard, download)

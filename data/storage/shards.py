@@ -33,6 +33,7 @@ from scadapter.data.storage.files import atomic, check_version, read_json, write
 VERSION = 1
 TRAIN, HELD_OUT, RENDERINGS = "train", "heldout", "renderings"
 CONTROLS, PALETTE_ONLY = "controls", "palette"  # Rendered with none of a style; with its palette.
+REFERENCES = "references"  # Row by row, what the renderings of another shard were made after.
 _HASH_ROW = np.dtype([("key", "<u8"), ("sha256", "<u8"), ("area", "<i4"), ("phash", "<u8", 4)])
 Meta = dict[str, Any]  # Always has key, caption, width, height, full_width and full_height.
 
@@ -115,10 +116,11 @@ class Shards:
         """Each shard's count in each bucket. A cut shard is refused here, before any is used."""
         document = read_json(self.folder / "shards.json")
         check_version(document, VERSION, self.folder / "shards.json")
-        for entry in document["groups"][group]:
+        entries = document["groups"].get(group, [])
+        for entry in entries:
             if not self._is_whole(entry["name"], entry["size"]):
                 raise self._damaged(entry["name"], "cut short or missing")
-        return {entry["name"]: entry["counts"] for entry in document["groups"][group]}
+        return {entry["name"]: entry["counts"] for entry in entries}
 
     def count(self, group: str) -> int:
         return sum(sum(counts.values()) for counts in self.catalogue(group).values())
@@ -208,6 +210,19 @@ def _write_tar(path: Path, records: Iterable[Record]) -> ShardIndex:
         for meta, crc in zip(samples, checks, strict=True)
     ]
     return ShardIndex(path.stat().st_size, remote.file_sha256(path), suffix, samples, spans)
+
+
+def training_shard(source: int, number: int) -> str:
+    return f"{TRAIN}-{source}-{number:06d}" if source else f"{TRAIN}-{number:06d}"
+
+
+def source_of(shard: str) -> int:
+    """The number of the source that a `training_shard` comes from."""
+    return int(shard.split("-")[1]) if shard.count("-") == 2 else 0
+
+
+def references_of(shard: str) -> str:
+    return f"{REFERENCES}-{shard}"
 
 
 def bucket_name(meta: Meta, buckets: Buckets) -> str:

@@ -36,8 +36,8 @@ class Inversion(NamedTuple):
 
 
 class StyleID:
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone = backbone
+    def __init__(self, backbone: Backbone, steps: int = STEPS) -> None:
+        self.backbone, self.steps = backbone, steps
         layers = [
             name
             for name, _ in backbone.unet.named_modules()
@@ -49,14 +49,14 @@ class StyleID:
 
     @torch.no_grad()
     def invert(self, pixels: Tensor, as_style: bool) -> Inversion:
-        """Invert one image (3, H, W). A style keeps its keys and values, a content its queries."""
+        """Invert images ([B,] 3, H, W). Styles keep keys and values, and contents queries."""
         seen = {}
 
         def record(timestep: int, layer: str, own: Projected) -> Projected:
             seen[timestep, layer] = tuple(part.cpu() for part in (own[1:] if as_style else own[:1]))
             return own
 
-        latents = self.backbone.encode(pixels[None])
+        latents = self.backbone.encode(pixels.reshape(-1, *pixels.shape[-3:]))
         return Inversion(self._walk(DDIMInverseScheduler, latents, record), seen)
 
     @torch.no_grad()
@@ -76,7 +76,7 @@ class StyleID:
     ) -> Tensor:
         backbone, scheduler = self.backbone, kind.from_config(self.backbone.pipe.scheduler.config)
         scheduler.register_to_config(clip_sample=False)
-        scheduler.set_timesteps(STEPS)
+        scheduler.set_timesteps(self.steps)
         text = backbone.encode_text([""] * len(latents))
         size = [side * backbone.latent_shape[1] for side in latents.shape[-2:]]
         time_ids = latents.new_tensor([*size, 0, 0, *size]).expand(len(latents), -1)

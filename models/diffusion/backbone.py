@@ -61,6 +61,12 @@ class PromptEmbeds(NamedTuple):
         return PromptEmbeds(self.tokens.lerp(other.tokens, share), pooled)
 
 
+class ControlInput(NamedTuple):
+    kind: Control
+    images: Tensor  # (B, 3, H, W)
+    scale: float
+
+
 def load_vae(models: ModelsConfig, dtype: torch.dtype = torch.float32) -> AutoencoderKL:
     if models.vae:
         folder = hub.locate(models.vae, hub.NETWORK)
@@ -246,13 +252,21 @@ class Backbone:
         text: PromptEmbeds,
         time_ids: Tensor,
         attention: dict[str, Any] | None = None,
+        control: ControlInput | None = None,
     ) -> Tensor:
         """The UNet's output in fp32. `time_ids` (B, 6) is SDXL's size and crop conditioning."""
         added = {"text_embeds": text.pooled, "time_ids": time_ids} if self.is_xl else None
+        inputs, down, middle = (noisy.to(self.dtype), timesteps, text.tokens), None, None
+        if control:
+            down, middle = self.controlnet(control.kind)(
+                *(*inputs, control.images.to(self.dtype), control.scale),
+                added_cond_kwargs=added,
+                return_dict=False,
+            )
         return (self._training_unet if torch.is_grad_enabled() else self.unet)(
-            noisy.to(self.dtype),
-            timesteps,
-            text.tokens,
+            *inputs,
+            down_block_additional_residuals=down,
+            mid_block_additional_residual=middle,
             added_cond_kwargs=added,
             cross_attention_kwargs=attention,
         ).sample.float()

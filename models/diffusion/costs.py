@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 TRAINING_FACTOR = 2.08  # Forward and backward through frozen weights, over forward alone.
+_CONTROLNET_FACTOR = 0.4  # Over the UNet: 0.35 on SD1.5, 0.45 on SDXL.
 
 
 class UnitCosts(NamedTuple):
@@ -24,6 +25,10 @@ class UnitCosts(NamedTuple):
     @property
     def encoding(self) -> float:
         return self.vae_encode + 2 * self.clip
+
+    @property
+    def controlnet(self) -> float:
+        return _CONTROLNET_FACTOR * self.unet
 
     @property
     def training(self) -> float:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from scadapter.configs.errors import UserError
-from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds
+from scadapter.models.diffusion.backbone import Backbone, ControlInput, PromptEmbeds
 
 
 def sample_latents(moments: Tensor, noise: Tensor) -> Tensor:
@@ -27,6 +27,7 @@ class NoisedBatch(NamedTuple):
     timesteps: Tensor
     text: PromptEmbeds
     time_ids: Tensor
+    control: ControlInput | None = None
 
     @classmethod
     def drawn(
@@ -73,7 +74,8 @@ def _denoise(
 ) -> tuple[Tensor, Tensor]:
     """The UNet's input and its output."""
     noisy = backbone.noise_schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
-    return noisy, backbone.predict(noisy, batch.timesteps, batch.text, batch.time_ids, attention)
+    given = batch.timesteps, batch.text, batch.time_ids, attention, batch.control
+    return noisy, backbone.predict(noisy, *given)
 
 
 def _prediction_type(backbone: Backbone) -> str:

@@ -41,6 +41,7 @@ class RenderRequest(NamedTuple):
     recipe: Recipe
     backbone: Callable[[], Backbone]  # Loads it at the first call. It has the style's LoRA.
     prepared: PreparedStyle | None  # Only for a renderer that `uses_lora`.
+    references: Tensor | None = None  # (B, 3, side, side), for one that `uses_reference`.
 
 
 def render_with_filter(request: RenderRequest) -> Tensor:

@@ -15,6 +15,7 @@ from diffusers import (
     LCMScheduler,
 )
 from torch import Tensor
+from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.sampling import Control, SamplingConfig
@@ -107,7 +108,9 @@ def sample(
 
 
 def make_control_images(pixels: Tensor, control: Control) -> Tensor:
-    """(B, 3, H, W) in [0, 1]: the image itself for Tile, white edges on black for Canny."""
+    """(B, 3, H, W) in [0, 1]: the image itself for Tile, its luminance, or Canny's white edges."""
+    if control == "grey":
+        return rgb_to_grayscale(pixels, num_output_channels=3)
     if control == "tile":
         return pixels
     arrays = (pixels * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()

@@ -87,8 +87,9 @@ class SCAdapterPipeline(DiffusionPipeline):
             device: By default the GPU, if there is one.
             dtype, torch_dtype: Either sets the backbone's. By default bf16 on a GPU that has it.
             use_safetensors: Has no effect, since an export has no other form.
-            models: `backbone`, `clip`, `encoder`, `vae`, `canny` and `tile` name other copies of
-                those. `token`, `cache_dir`, `local_files_only` and `force_download` go to the hub.
+            models: `backbone`, `clip`, `encoder`, `vae`, `canny`, `tile` and `grey` name other
+                copies of those. `token`, `cache_dir`, `local_files_only` and `force_download` go
+                to the hub.
         """
         hub_options = {key: models.pop(key) for key in _HUB_OPTIONS & models.keys()}
         if hub_options and not Path(folder).is_dir():
@@ -240,7 +241,7 @@ class SCAdapterPipeline(DiffusionPipeline):
             mask: White where the picture is restyled, and black where it is kept.
             preset: The name of one of the export's sampling presets.
             num_inference_steps, guidance_scale: These replace the preset's values.
-            control, control_scale: So do these: `canny`, `tile` or `none`, and its weight.
+            control, control_scale: So do these: `canny`, `tile`, `grey` or `none`, and its scale.
             resolution: Work at about the area of this square. By default the trained one.
             width, height: The size of a picture that has no content.
             num_images_per_prompt: Copies of each picture, each with the next seed.

@@ -81,13 +81,18 @@ def sample_transfers(
         if requests[0].mask:
             earlier = options.get("callback_on_step_end")
             options["callback_on_step_end"] = _masking(backbone, requests, earlier)
+        pixels = start = torch.stack(list(map(first_picture, requests)))
+        if preset.control == "grey":  # The start's contrast is no longer the content's.
+            pixels = torch.stack([one.content.pixels for one in requests if one.content])
+        denoise = preset.denoise * (omega if preset.denoise_follows_omega else 1)
         results = sample(
             backbone,
             preset,
-            torch.stack(list(map(first_picture, requests))),
+            pixels,
             backbone.encode_text([one.prompt for one in requests]),
             [one.generator for one in requests],
-            None if preset.start == "noise" else preset.denoise,
+            None if preset.start == "noise" else denoise,
+            start=start,
             negative=backbone.encode_text([one.negative_prompt or None for one in requests]),
             cross_attention_kwargs=conditioning,
             **options,

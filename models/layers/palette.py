@@ -22,9 +22,11 @@ def mean_palette(images: Iterable[Tensor]) -> Tensor:
     return torch.stack(palettes).mean(0)
 
 
-def towards_palette(pixels: Tensor, palette: Tensor, strength: float) -> Tensor:
+def towards_palette(
+    pixels: Tensor, palette: Tensor, strength: float, ridge: float = _RIDGE
+) -> Tensor:
     """`pixels` (B, 3, H, W), with their colours moved a share `strength` of the way."""
     root, mean = palette.to(pixels).split([3, 1], 1)
     centred = pixels - pixels.mean((2, 3), keepdim=True)
-    moved = root @ gram_root(centred, -0.5, _RIDGE) @ centred.flatten(2) + mean
+    moved = root @ gram_root(centred, -0.5, ridge) @ centred.flatten(2) + mean
     return pixels.lerp(moved.view(pixels.shape).clamp(0, 1), strength)

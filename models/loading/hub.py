@@ -53,6 +53,7 @@ LAYOUTS = {
     "vae": NETWORK,
     "canny": NETWORK,
     "tile": NETWORK,
+    "grey": NETWORK,
 }
 
 

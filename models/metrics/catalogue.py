@@ -39,6 +39,10 @@ _VGG = WeightFile(
     "timm/vgg16.tv_in1k/model.safetensors",
     "57b026918159a6bf9faf8405c3a551903768e7138989d9c6224a14227203fad8",
 )
+_RESNET = WeightFile(
+    "timm/resnet18.a1_in1k/model.safetensors",
+    "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+)
 _DINO = WeightFile(
     "timm/vit_small_patch14_dinov2.lvd142m/model.safetensors",
     "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
@@ -67,9 +71,19 @@ def _artfid(results: ImageFeatures, styles: ImageFeatures) -> Statistic:
     return lambda *chosen: (1 + lpips(*chosen)) * (1 + fid(*chosen))
 
 
-def _gm_drop(results: ImageFeatures, styles: ImageFeatures) -> Statistic:
-    ours, untouched = grid_mean(results["gm"]), grid_mean(results["untouched"])
-    return lambda *chosen: 1 - ours(*chosen) / base if (base := untouched(*chosen)) else 0.0
+def _drop(key: str, untouched: str) -> Callable[[ImageFeatures, ImageFeatures], Statistic]:
+    """The share by which the mean of `key` is below that of `untouched`."""
+
+    def function(results: ImageFeatures, styles: ImageFeatures) -> Statistic:
+        ours, before = grid_mean(results[key]), grid_mean(results[untouched])
+        return lambda *chosen: 1 - ours(*chosen) / base if (base := before(*chosen)) else 0.0
+
+    return function
+
+
+def _found(results: ImageFeatures, styles: ImageFeatures) -> Statistic:
+    nearest = results["nearest"]
+    return grid_mean(nearest == nearest.new_tensor(range(nearest.shape[1])))
 
 
 FID = Metric(
@@ -130,7 +144,34 @@ GM_DROP = replace(
     GM,
     meaning="The share by which the results' mean GM is below the untouched contents'.",
     better="higher",
-    function=_gm_drop,
+    function=_drop("gm", "untouched"),
+)
+RESNET_GM = Metric(
+    meaning="GM at the stem and the first three stages of ResNet-18, on which nothing trains.",
+    better="lower",
+    scorers=(lambda files: scorers.ResNetGrams(files),),
+    function=mean_of("resnet_gm"),
+    weights={"resnet": _RESNET},
+)
+RESNET_GM_DROP = replace(
+    RESNET_GM,
+    meaning="The share by which the results' mean ResNet GM is below the untouched contents'.",
+    better="higher",
+    function=_drop("resnet_gm", "resnet_untouched"),
+)
+FOUND = replace(
+    RESNET_GM,
+    meaning="The share of results that lie nearest their own reference, by ResNet GM, of all the "
+    "references. Chance is one over their number.",
+    better="higher",
+    function=_found,
+    min_styles=2,
+)
+EDGES = Metric(
+    meaning="Correlation of the edge maps of result and content. Noise scores 0.",
+    better="higher",
+    scorers=(lambda files: scorers.Edges(files),),
+    function=mean_of("edges"),
 )
 PD = replace(
     GM,

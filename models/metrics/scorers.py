@@ -20,6 +20,7 @@ from scadapter.models.layers.gram import gram
 from scadapter.models.layers.vgg import IMAGENET, Vgg
 from scadapter.models.loading.weight_files import fill_from, read_tensors
 from scadapter.models.metrics.fid import art_inception
+from scadapter.models.metrics.plain import structure_similarity
 
 Files = Mapping[str, Path]  # By their names in a metric's `weights`.
 
@@ -35,6 +36,9 @@ class ImageScorer(nn.Module, ABC):
 
     def style(self, pixels: Tensor) -> ImageFeatures:
         return {}
+
+    def compare_with(self, styles: list[ImageFeatures]) -> None:
+        """Take note of all of a grid's styles, batch by batch, before any result is scored."""
 
     @abstractmethod
     def result(self, pixels: Tensor, content: ImageFeatures, style: ImageFeatures) -> ImageFeatures:
@@ -79,12 +83,49 @@ class Perceptual(ImageScorer):
         return _grams(self.vgg(pixels))
 
     def result(self, pixels: Tensor, content: ImageFeatures, style: ImageFeatures) -> ImageFeatures:
-        def distance(grams: ImageFeatures) -> Tensor:
-            return torch.stack([_rms(grams[key] - style[key]) for key in style]).mean(0)
-
         own = self.content(pixels)
         deep = _rms(own["deep"] - content["deep"])
-        return {"gm": distance(own), "untouched": distance(content), "pd": deep}
+        return {
+            "gm": _gram_distance(own, style),
+            "untouched": _gram_distance(content, style),
+            "pd": deep,
+        }
+
+
+class ResNetGrams(ImageScorer):
+    """Gram distances by a network that no stage and no teacher trains on, to every style."""
+
+    def __init__(self, files: Files) -> None:
+        super().__init__(files)
+        network = timm.create_model("resnet18", features_only=True, out_indices=(0, 1, 2, 3))
+        self.network = fill_from(network, files["resnet"])
+        self._styles: ImageFeatures = {}
+
+    def style(self, pixels: Tensor) -> ImageFeatures:
+        return _grams(self.network(transforms.normalize(pixels, **IMAGENET)))
+
+    def compare_with(self, styles: list[ImageFeatures]) -> None:
+        self._styles = {key: torch.cat([one[key] for one in styles]) for key in styles[0]}
+
+    def content(self, pixels: Tensor) -> ImageFeatures:
+        return self.style(pixels)
+
+    def result(self, pixels: Tensor, content: ImageFeatures, style: ImageFeatures) -> ImageFeatures:
+        own = self.style(pixels)
+        each = [
+            torch.cdist(own[key].flatten(1), grams.flatten(1)) / grams.shape[-1]
+            for key, grams in self._styles.items()
+        ]
+        return {
+            "nearest": torch.stack(each).mean(0).argmin(1),
+            "resnet_gm": _gram_distance(own, style),
+            "resnet_untouched": _gram_distance(content, style),
+        }
+
+
+class Edges(ImageScorer):
+    def result(self, pixels: Tensor, content: ImageFeatures, style: ImageFeatures) -> ImageFeatures:
+        return {"edges": structure_similarity(pixels, content["pixels"])}
 
 
 class _Embedding(ImageScorer):
@@ -176,6 +217,10 @@ def leak(results: Tensor, styles: Tensor) -> Tensor:
 
 def _grams(layers: list[Tensor]) -> ImageFeatures:
     return {f"gram{depth}": gram(maps) for depth, maps in enumerate(layers)}
+
+
+def _gram_distance(grams: ImageFeatures, style: ImageFeatures) -> Tensor:
+    return torch.stack([_rms(grams[key] - style[key]) for key in style]).mean(0)
 
 
 def _rms(values: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ class Condition(NamedTuple):
     """What the adapter is given for a batch. A dropped image is a zero embedding."""
 
     content: Tensor  # C(I_C): (B, embedding)
-    own_style: Tensor  # S(I_C): (B, embedding)
-    references: Tensor  # S(I_S): (B, R, embedding)
+    own_style: Tensor  # S(I_C), or the whole descriptor: (B, size)
+    references: Tensor  # The same for I_S: (B, R, size)
     weights: Tensor  # (B, R); each row sums to 1.
     omega: Tensor  # (B,)
 
@@ -38,10 +38,10 @@ class Condition(NamedTuple):
         omega: Tensor | float = 1.0,
     ) -> Condition:
         """A batch with one reference in each row. `content` may be one image, for all rows."""
-        styles = extractors.style(references)
+        styles = extractors.descriptor(references)
         return cls(
-            extractors.content(content).expand_as(styles),
-            extractors.style(content).expand_as(styles),
+            extractors.content(content).expand(len(styles), -1),
+            extractors.descriptor(content).expand_as(styles),
             styles[:, None],
             styles.new_ones(len(styles), 1),
             omega * styles.new_ones(len(styles)),
@@ -50,12 +50,12 @@ class Condition(NamedTuple):
     @classmethod
     def from_inputs(cls, inputs: ConditioningInputs) -> Condition:
         references = torch.stack(
-            [torch.cat([one["style"] for one in row]) for row in inputs.styles]
+            [torch.cat([one["descriptor"] for one in row]) for row in inputs.styles]
         )
-        absent = torch.zeros_like(references[:1, 0])
+        absent = {key: torch.zeros_like(value) for key, value in inputs.styles[0][0].items()}
         content, own = (
-            torch.cat([encoded.get(key, absent) for encoded in inputs.contents])
-            for key in ("content", "style")
+            torch.cat([encoded.get(key, absent[key]) for encoded in inputs.contents])
+            for key in ("content", "descriptor")
         )
         weights = references.new_tensor(inputs.weights).expand(len(references), -1)
         return cls(
@@ -145,11 +145,19 @@ class PromptAdapter(StyleAdapter):
 class SCAdapter(PromptAdapter):
     """The adapter of Fig. 3. Its key and value weights start as copies of the text's."""
 
-    def __init__(self, unet: UNet2DConditionModel, embedding: int, network: NetworkConfig) -> None:
+    def __init__(
+        self,
+        unet: UNet2DConditionModel,
+        embedding: int,
+        network: NetworkConfig,
+        patch_statistics: int = 0,
+    ) -> None:
         super().__init__()
         width, hidden = unet.config.cross_attention_dim, network.hidden_size
         self.content_tokenizer = ImageProjection(embedding, hidden, network.content_tokens, width)
-        self.style_tokenizer = ImageProjection(embedding, hidden, network.style_tokens, width)
+        self.style_tokenizer = ImageProjection(
+            embedding + patch_statistics, hidden, network.style_tokens, width
+        )
         self.content = KeyValueProjections(unet, network.content_blocks)
         self.style = KeyValueProjections(unet, network.style_blocks)
         self.kvs = network.style_attention == "kvs"

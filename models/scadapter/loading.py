@@ -17,7 +17,7 @@ from scadapter.models.loading import export, hub
 from scadapter.models.loading.weight_files import first_mismatch, loading
 from scadapter.models.scadapter.adapter import ImageProjection, SCAdapter
 from scadapter.models.scadapter.clip import Clip
-from scadapter.models.scadapter.extractors import PROJECTOR, ClipEncoder
+from scadapter.models.scadapter.extractors import BASIS, PROJECTOR, ClipEncoder
 
 _PROJECTION = "image_proj.proj.weight"
 _ENCODERS = {1024: "ViT-H/14", 1280: "ViT-bigG/14"}  # By the width of the embedding.
@@ -33,24 +33,25 @@ def load_clip(location: str, device: torch.device = CPU, text: bool = False) -> 
 
 
 def load_clip_encoder(config: ExportConfig) -> ClipEncoder:
-    return ClipEncoder(load_clip(config.models.location("clip")), config.content_source)
+    clip = load_clip(config.models.location("clip"))
+    return ClipEncoder(clip, config.content_source, config.patch_statistics)
 
 
 def starting_adapter(
-    unet: Any, embedding: int, network: NetworkConfig, init: str | None
+    unet: Any, embedding: int, network: NetworkConfig, init: str | None, patch_statistics: int = 0
 ) -> SCAdapter:
     if not init:
-        return SCAdapter(unet, embedding, network)
+        return SCAdapter(unet, embedding, network, patch_statistics)
     path = export.locate_start(init)
     with loading(init):
         weights = load_file(path / WEIGHTS if path.is_dir() else path)
     if path.is_dir():
-        adapter = SCAdapter(unet, embedding, _exported_network(path, network))
-        del weights[PROJECTOR]
+        adapter = SCAdapter(unet, embedding, _exported_network(path, network), patch_statistics)
+        weights = {key: value for key, value in weights.items() if key not in (PROJECTOR, BASIS)}
     else:
         _check_ip_adapter(weights, embedding, network, init)
         wide = network.model_copy(update={"hidden_size": max(network.hidden_size, 2 * embedding)})
-        adapter = SCAdapter(unet, embedding, wide)
+        adapter = SCAdapter(unet, embedding, wide, patch_statistics)
         weights = _from_ip_adapter(weights, adapter, unet, init)
     if mismatch := first_mismatch(weights, adapter.state_dict()):
         raise UserError(
@@ -115,7 +116,7 @@ def _as_projection(weights: dict[str, Tensor], new: ImageProjection) -> dict[str
     linear = weights[_PROJECTION].float()
     state = {key: value.clone() for key, value in new.state_dict().items()}
     used, identity = 2 * linear.shape[1], torch.eye(linear.shape[1])
-    state["inner.weight"][:used] = torch.cat([identity, -identity])
+    state["inner.weight"][:used].zero_()[:, : len(identity)] = torch.cat([identity, -identity])
     state["inner.bias"][:used] = 0
     state["outer.weight"].zero_()[:, :used] = torch.cat([linear, -linear], 1)
     return state | {

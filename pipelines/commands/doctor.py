@@ -17,6 +17,7 @@ from scadapter.configs.locations import STANDIN, is_url, local_path
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import find_method
 from scadapter.data.sources.source import find_source
+from scadapter.data.sources.triplets import list_triplets
 from scadapter.data.storage import remote
 from scadapter.models.diffusion.costs import UnitCosts
 from scadapter.models.loading import hub
@@ -63,6 +64,8 @@ def diagnose(recipe: Recipe, run: Path, cluster: ClusterChecker | None) -> Itera
     checks: dict[str, Callable[[], Verdict]] = {"run folder": doctor.folder}
     for stage, subject in zip(recipe.sources, ("data", "style data"), strict=False):
         checks[subject] = partial(doctor.data, stage)
+    if recipe.triplets.source:
+        checks["triplets"] = doctor.triplets
     checks["storage"] = doctor.storage
     for role, location in needed_models(recipe, stages_of(recipe)).items():
         checks[f"models.{role}"] = partial(_model, location, partial(locate_model, role))
@@ -112,6 +115,7 @@ class _Doctor:
     run: Path
     cluster: ClusterChecker | None
     images: dict[str, int] = field(default_factory=dict)  # What each source will yield, if known.
+    ready_made: int = 0  # Triplets.
 
     @property
     def _existing(self) -> Path:
@@ -136,18 +140,27 @@ class _Doctor:
             self.images[stage] = read_counts(self.run, stage)["images"]
             return "ok", f"{self.images[stage]:,} images, already curated"
         if settings.limit:
-            self.images[stage] = settings.limit
-        source = find_source(settings, stage)
-        count = source.try_out(settings)
-        if count is not None:
-            self.images[stage] = min(count, settings.limit or count)
-            if self.images[stage] < settings.held_out + 2:
-                return (
-                    "FAIL",
-                    f"{count} images are too few for {stage}.held_out={settings.held_out}.",
-                )
-        found = f"{count:,} images" if source.kind == "folder" else f"{len(source.files):,} files"
-        return "ok", f"a {source.kind} of {found}"
+            self.images[stage] = settings.limit * len(settings.parts)
+        counts, found = [], []
+        for part in settings.parts:
+            source = find_source(part, stage)
+            count = source.try_out(part)
+            counts.append(settings.limit if count is None else min(count, settings.limit or count))
+            size = f"{len(source.files):,} files" if count is None else f"{count:,} images"
+            found.append(f"a {source.kind} of {size}")
+        if all(counts):
+            self.images[stage] = sum(filter(None, counts))
+        if counts[0] and counts[0] < settings.held_out + 2:
+            few = f"{counts[0]} images are too few for {stage}.held_out={settings.held_out}."
+            return "FAIL", few
+        return "ok", "; ".join(found)
+
+    def triplets(self) -> Verdict:
+        if "triplets" in self._finished:
+            self.ready_made = read_counts(self.run, "triplets")["ready_made"]
+        else:
+            self.ready_made = len(list_triplets(str(self.recipe.triplets.source))[1])
+        return "ok", f"{self.ready_made:,} ready-made, so none is rendered"
 
     def method(self) -> Verdict:
         method, models = find_method(self.recipe.method), self.recipe.models
@@ -227,7 +240,9 @@ class _Doctor:
         if self.recipe.data == "pairs":
             costs = estimates.pair_costs(self.recipe, self._unit, self.images)
         else:
-            costs = estimates.stage_costs(self.recipe, self._unit, self.images["curate"])
+            costs = estimates.stage_costs(
+                self.recipe, self._unit, self.images["curate"], ready_made=self.ready_made
+            )
         return {stage: cost for stage, cost in costs.items() if stage not in self._finished}
 
     def disk(self) -> Verdict:

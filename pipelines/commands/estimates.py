@@ -13,15 +13,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import find_method
 from scadapter.configs.sampling import SamplingConfig
+from scadapter.configs.triplets import StyleConfig
 from scadapter.models.diffusion.costs import UnitCosts
 from scadapter.models.loading import hub
+from scadapter.models.teachers.renderer import TeacherConfig
 from scadapter.pipelines.stages.triplets.calibration import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES
 
 PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
 _JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
 _TYPICAL_ASPECT = 1.4
 _RECORD_BYTES = 8000  # A sample's metadata, tar headers and index entry.
-_CONTROLNET_FACTOR = 0.4  # Over the UNet: 0.35 on SD1.5, 0.45 on SDXL.
+_PATCH_BYTES = 6 * 2  # For each of CLIP's channels.
 
 
 class Cost(NamedTuple):
@@ -62,7 +64,9 @@ def measure_models(recipe: Recipe) -> UnitCosts:
             *diffusion,
             _count(lambda: visual(torch.zeros(1, 3, *visual.image_size))),
             embedding,
-            2 * 2 * latents.numel() + 2 * 4 * vision.get("width", embedding),
+            2 * 2 * latents.numel()
+            + (2 * 4 + _PATCH_BYTES * bool(recipe.extractor.patch_statistics))
+            * vision.get("width", embedding),
         )
 
 
@@ -77,12 +81,12 @@ def sampling_cost(
 ) -> float:
     """The operations for one picture. With `same_halves`, the ControlNet runs on one branch."""
     branches = 1 + (sampling.guidance > 1)
-    control = _CONTROLNET_FACTOR * (sampling.control != "none") * (1 if same_halves else branches)
-    return int(denoise * sampling.steps) * unit.unet * (branches + control) + unit.vae_decode
+    control = unit.controlnet * (sampling.control != "none") * (1 if same_halves else branches)
+    return int(denoise * sampling.steps) * (unit.unet * branches + control) + unit.vae_decode
 
 
 def stage_costs(
-    recipe: Recipe, unit: UnitCosts, images: int, plain: bool = False
+    recipe: Recipe, unit: UnitCosts, images: int, plain: bool = False, ready_made: int = 0
 ) -> dict[str, Cost]:
     """Each stage's cost for a method that trains on triplets, from a source of `images` images.
 
@@ -91,6 +95,11 @@ def stage_costs(
     picks, settings = recipe.curate.picks, recipe.adapter
     contents = min(images, picks.photos + picks.paintings) + recipe.curate.held_out
     styles, renderings = recipe.styles.values(), contents * len(recipe.style_names)
+    teachers = [style for style in styles if style.uses_reference]
+    # Each of these is stored with its reference.
+    renderings += contents * sum(2 * style.renderings - 1 for style in teachers)
+    renderings = 3 * ready_made or renderings
+    taught = sum(style.renderings * _teaching_cost(recipe, style, unit) for style in teachers)
     picture = _picture_bytes(recipe)
     trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
     controls = min(contents, CALIBRATION_IMAGES) + min(contents, PALETTE_ONLY_IMAGES)
@@ -108,7 +117,9 @@ def stage_costs(
     return {
         "curate": Cost(contents * unit.clip * picks.zero_shot, images * picture * _TYPICAL_ASPECT),
         "loras": Cost(trained * recipe.loras.steps * recipe.loras.batch_size * unit.training, 0),
-        "triplets": Cost((contents + controls) * rendering, renderings * picture),
+        "triplets": Cost(
+            (contents + controls) * rendering + contents * taught, renderings * picture
+        ),
         "encode": Cost(cached * unit.encoding, cached * (unit.cached_view_bytes + _RECORD_BYTES)),
         "extractor": Cost(plain * renderings * unit.clip * (1 + PLAIN_EPOCHS), 0),
         **_training_costs(recipe, unit, encoded * unit.encoding, 0),
@@ -117,6 +128,14 @@ def stage_costs(
             results * 3 * picture,
         ),
     }
+
+
+def _teaching_cost(recipe: Recipe, style: StyleConfig, unit: UnitCosts) -> float:
+    """StyleID inverts two images and samples one. A teacher network is too small to count."""
+    if recipe.models.teacher or style.renderer != "teacher":
+        return 0
+    steps = TeacherConfig(**style.options).steps
+    return 3 * steps * unit.unet + 2 * unit.vae_encode + unit.vae_decode
 
 
 def pair_costs(recipe: Recipe, unit: UnitCosts, images: dict[str, int]) -> dict[str, Cost]:

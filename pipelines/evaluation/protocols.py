@@ -41,7 +41,7 @@ class EvaluationProtocol(ABC):
 
 
 class HeldOutStyles(EvaluationProtocol):
-    """Each held-out image takes each style from a rendering of another held-out image."""
+    """Each held-out image takes each style from another one's rendering, or its own reference."""
 
     name = "held-out"
 
@@ -60,10 +60,13 @@ class HeldOutStyles(EvaluationProtocol):
     def references(self, row: int) -> list[InputImage]:
         everyone = self.renderings.contents
         others = everyone[row + 1 :] + everyone[:row]
-        return [
-            InputImage(self.rendering(others[number % len(others)], style), self.side)
-            for number, style in enumerate(self.styles)
-        ]
+
+        def reference(number: int, style: str) -> Image.Image:
+            if own := self.renderings.get(self.contents[row], style).reference:
+                return self.shards.read(own).image()
+            return self.rendering(others[number % len(others)], style)
+
+        return [InputImage(reference(*one), self.side) for one in enumerate(self.styles)]
 
     def paths(self, row: int) -> list[Path]:
         return [self.folder / f"{self.contents[row]}{JOINT}{style}.png" for style in self.styles]

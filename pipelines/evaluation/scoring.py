@@ -93,6 +93,8 @@ class GridScorer:
             style_features = [
                 self._features("style", self._read(grid.styles[n] for n in g)) for g in groups
             ]
+            for scorer, *features in zip(self.scorers, *style_features, strict=True):
+                scorer.compare_with(features)
             for path, row in zip(grid.contents, grid.results, strict=True):
                 stopping.check()
                 _collect(

@@ -19,7 +19,7 @@ from scadapter.data.imaging.images import load_image
 from scadapter.data.sources.entries import key_text
 from scadapter.data.storage.files import atomic, write_bytes, write_json
 from scadapter.data.storage.locks import lock
-from scadapter.data.storage.shards import HELD_OUT, TRAIN, Shards
+from scadapter.data.storage.shards import HELD_OUT, RENDERINGS, TRAIN, Shards
 from scadapter.pipelines.evaluation.inputs import protocol_images
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
@@ -45,9 +45,9 @@ class _Copy(NamedTuple):
 
 def find_withheld(context: Context) -> WithheldImages:
     """The split as the recipe has it now."""
-    sources = {stage: context.shards(stage) for stage in context.recipe.sources}
-    held_out = [*shards.read_index(HELD_OUT).samples for shards in sources.values()]
-    reserved = [*(meta["phash"] for meta in held_out), *_protocol_hashes(context).values()]
+    sources = _image_stores(context)
+    reserved = [*_held_out_hashes(shards) for shards in sources.values()]
+    reserved += _protocol_hashes(context).values()
     images: dict[str, dict[str, list[str]]] = {}
     for stage, shards in sources.items():
         by_shard = defaultdict(set)
@@ -108,9 +108,10 @@ def _trained_protocol_images(context: Context) -> list[Path]:
     hashes, trained = list(protocol.values()), set()
     by_adapter, by_extractor = (_withheld_throughout(run / s) for s in ("adapter", "extractor"))
     picked = read_media(run) if context.recipe.data == "triplets" else {}
-    for stage in context.recipe.sources:
-        for copy in _copies_in(context.shards(stage), hashes):
-            is_fitted = copy.key in picked and copy.key not in by_extractor[stage]
+    for stage, shards in _image_stores(context).items():
+        for copy in _copies_in(shards, hashes):
+            is_rendered = copy.key in picked or stage == "triplets"
+            is_fitted = is_rendered and copy.key not in by_extractor[stage]
             if is_fitted or copy.key not in by_adapter[stage]:
                 trained.add(copy.of)
     examples = [*read_style_record(run, name).get("hashes", []) for name in context.recipe.styles]
@@ -135,7 +136,31 @@ def hash_file(path: Path, side: int, modified: int = 0) -> str:
     return perceptual_hash(load_image(path, side).image)
 
 
+def _image_stores(context: Context) -> dict[str, Shards]:
+    """The shards of each source, by stage. Ready-made triplets are one, once they are stored."""
+    stages = list(context.recipe.sources)
+    if context.recipe.triplets.source and context.stage not in ("curate", "loras"):
+        stages.append("triplets")
+    return {stage: context.shards(stage) for stage in stages}
+
+
+def _held_out_hashes(shards: Shards) -> list[str]:
+    if shards.folder.name != "triplets":
+        return [meta["phash"] for meta in shards.read_index(HELD_OUT).samples]
+    # Their references are not reserved: a few hundred may serve a whole data set.
+    return [meta["hashes"][0] for _, meta in shards.scan(shards.catalogue(HELD_OUT))]
+
+
+def _copies_among_triplets(shards: Shards, hashes: list[str]) -> list[_Copy]:
+    samples = shards.scan(shards.catalogue(RENDERINGS))
+    rows = [(one.shard, meta["key"], phash) for one, meta in samples for phash in meta["hashes"]]
+    matches = find_matches(as_array(row[2] for row in rows), as_array(hashes)).tolist()
+    return [_Copy(*rows[row][:2], number) for row, number in matches]
+
+
 def _copies_in(shards: Shards, hashes: list[str]) -> list[_Copy]:
+    if shards.folder.name == "triplets":
+        return _copies_among_triplets(shards, hashes)
     names, table = list(shards.catalogue(TRAIN)), _hash_table(shards)
     return [
         _Copy(names[table["shard"][row]], key_text(int(table["key"][row])), number)

@@ -8,6 +8,7 @@ from PIL import Image
 from scadapter.configs.registry import find_method
 from scadapter.data.grouping import in_batches
 from scadapter.data.imaging.pixels import to_image
+from scadapter.models.baselines.colour_transfer import transfer_colours
 from scadapter.models.baselines.styleid import Inversion, StyleID
 from scadapter.models.inference.input_images import InputImage
 from scadapter.models.inference.pipeline import SCAdapterPipeline, load_pipeline
@@ -47,7 +48,12 @@ def make_styler(context: Context, pipe: SCAdapterPipeline) -> Styler:
 
     if settings.baseline == "styleid":
         return _StyleIDStyler(StyleID(pipe.backbone), pipe.batch_size)
-    return {"copy": copy, "adain": adain}.get(str(settings.baseline), adapter)
+    plain = {"copy": copy, "colour-transfer": colour_transfer, "adain": adain}
+    return plain.get(str(settings.baseline), adapter)
+
+
+def colour_transfer(content: InputImage, styles: Sequence[InputImage], _: int) -> list[Image.Image]:
+    return [to_image(transfer_colours(content.pixels, style.pixels)) for style in styles]
 
 
 class _StyleIDStyler:

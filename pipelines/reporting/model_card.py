@@ -23,6 +23,7 @@ def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | 
     counts = {stage: read_counts(context.run, stage) for stage in stages}
     borrowed = {role: location for role, location in config.models if location}
     borrowed |= {"vdvae, in training": recipe.models.vdvae} if recipe.models.vdvae else {}
+    borrowed |= {"teacher, in training": recipe.models.teacher} if recipe.models.teacher else {}
     borrowed |= {f"LoRA for {name}": one.lora for name, one in recipe.styles.items() if one.lora}
     borrowed |= {
         f"LoRA of {name}": one.lora for name, one in config.all_presets.items() if one.lora
@@ -35,7 +36,10 @@ def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | 
         on_hub=not config.models.backbone.startswith(("/", STANDIN)),
         title=find_method(recipe.method).title,
         renderers={n: find_renderer(s.renderer_name).title for n, s in recipe.styles.items()},
-        sources={stage: _public(one.source) for stage, one in recipe.sources.items()},
+        sources={
+            stage: "`, `".join(map(_public, one.weights)) for stage, one in recipe.sources.items()
+        },
+        ready_made=recipe.triplets.source and _public(recipe.triplets.source),
         models=[
             (role, _public(location), licence_of(location)) for role, location in borrowed.items()
         ],
@@ -56,6 +60,8 @@ def _public_recipe(recipe: Recipe) -> str:
     def hide(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: hide(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(hide, value))
         return _public(value) if isinstance(value, str) else value
 
     return dump_recipe(hide(without(recipe.document(), ("wandb", "storage", "trainer"))))

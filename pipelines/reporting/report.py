@@ -61,12 +61,22 @@ def write_report(context: Context, scores: dict[str, Score]) -> None:
         recipe=dump_recipe(context.recipe),
     )
     write_bytes(context.run / REPORT, page.encode(errors="replace"))
-    columns = ("score", "value", "n", "method", "low", "high", "paper", "protocol")
+    columns = (
+        "score",
+        "value",
+        "n",
+        "method",
+        "low",
+        "high",
+        "paper",
+        "protocol",
+        "colour_transfer",
+    )
     rows = [
         (
             *(name, one["value"], one["n"], one.get("not_computed", one["method"])),
             *(one["interval"] or (None, None)),
-            *(paper.get(name), one["protocol"]),
+            *(paper.get(name), one["protocol"], one.get("colour_transfer")),
         )
         for name, one in scores.items()
     ]

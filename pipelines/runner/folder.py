@@ -17,6 +17,7 @@ from scadapter.pipelines.runner.planning import ADAPTER, EVALUATE, EXPORT, Stage
 from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale
 from scadapter.pipelines.runtime.run_files import IDENTITY, REPORT, RUN_CONFIG, SETTINGS
 lazy from scadapter.data.sources.source import find_source
+lazy from scadapter.data.sources.triplets import list_triplets
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,11 @@ log = logging.getLogger(__name__)
 def check_folder(recipe: Recipe, run: Path) -> None:
     if run.exists() and not run.is_dir():
         raise UserError(f"{run} is a file. Give a folder as --out.")
-    for stage, settings in recipe.sources.items():
-        source = local_path(settings.source)
+    sources = [
+        (stage, part.location) for stage, one in recipe.sources.items() for part in one.parts
+    ]
+    for stage, location in [*sources, ("triplets", recipe.triplets.source or "")]:
+        source = local_path(location)
         if source and run.resolve().is_relative_to(source.resolve()):
             raise UserError(f"{run} is inside {stage}.source. Give an --out that is outside it.")
     start, stages = local_path(recipe.adapter.init or ""), stages_of(recipe)
@@ -45,10 +49,12 @@ def check_inputs(recipe: Recipe, statuses: list[StageStatus]) -> None:
     """Check the images that stages will start from, so that a typing mistake deletes nothing."""
     states = {status.stage.name: status.state for status in statuses}
     for stage, settings in recipe.sources.items():
-        if states[stage] in ("new", "stale"):
-            source = find_source(settings, stage)
+        for part in settings.parts if states[stage] in ("new", "stale") else ():
+            source = find_source(part, stage)
             if states[stage] == "stale":
-                source.try_out(settings)
+                source.try_out(part)
+    if recipe.triplets.source and states["triplets"] != "finished":
+        list_triplets(recipe.triplets.source)
     for name, style in recipe.styles.items():
         if style.examples and states["loras"] != "finished":
             count_examples(name, style.examples)

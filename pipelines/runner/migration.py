@@ -27,6 +27,19 @@ lazy from scadapter.pipelines.evaluation.split import find_withheld, hash_file
 log = logging.getLogger(__name__)
 RUN_VERSION = RECORD_VERSION = 2
 _HASHED_SIDE = 128  # A hash needs no more, and a JPEG is decoded faster at a fraction of its size.
+_METRICS = [
+    "artfid",
+    "fid",
+    "lpips",
+    "aesthetic",
+    "cs",
+    "ss",
+    "ssim",
+    "gm",
+    "gm_drop",
+    "pd",
+    "leak",
+]
 # The values that version 1's own recipes had for thresholds that are now measured in the run.
 _GUESSES = {
     "loras.min_clip_score": (0.15,),
@@ -60,6 +73,8 @@ def migrate_settings(folder: Path, recipe: Recipe, wanted: dict[str, Any]) -> di
             is_guess = any(matches(key, [name]) and value in old for name, old in _GUESSES.items())
             if is_guess and now.get(key) is None:
                 stored[key] = None
+        if stored.get("evaluate.metrics") == _METRICS and "evaluate.metrics" not in changed:
+            stored["evaluate.metrics"] = now["evaluate.metrics"]  # Those were the default.
         if recipe.adapter.init and recipe.curate.picks.zero_shot:  # `finetune` had it off.
             stored["curate.picks.zero_shot"] = True
     return stored

@@ -19,12 +19,14 @@ class Stage:
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         """The settings on which its result depends, by their dotted keys."""
-        flat = recipe.flat().items()
-        return {k: v for k, v in flat if find_dependence(recipe, k).reaches(self.name)}
+        flat = recipe.flat()
+        if isinstance(flat["curate.source"], list) and self not in (ADAPTER, EXPORT, EVALUATE):
+            flat["curate.source"] = list(recipe.curate.weights)  # Only training reads the weights.
+        return {k: v for k, v in flat.items() if find_dependence(recipe, k).reaches(self.name)}
 
 
 _DIFFUSION = ("backbone", "vae", "clip")
-_SAMPLING = (*_DIFFUSION, "canny", "tile")
+_SAMPLING = (*_DIFFUSION, "canny", "tile", "grey")
 _STYLIZING = (*_SAMPLING, "encoder")
 ADAPTER = Stage("adapter", "together", (*_STYLIZING, "vdvae"), trains=True)
 EXPORT = Stage("export", "single", _STYLIZING)
@@ -33,7 +35,7 @@ _STAGES = (
     Stage("curate", "split", ("clip",)),
     Stage("pairs", "split"),
     Stage("loras", "split", _DIFFUSION, trains=True),
-    Stage("triplets", "split", _SAMPLING),
+    Stage("triplets", "split", (*_SAMPLING, "teacher")),
     Stage("encode", "split", _DIFFUSION),
     Stage("extractor", "single", trains=True),
     *(ADAPTER, EXPORT, EVALUATE),

@@ -13,11 +13,13 @@ from scadapter.configs.locations import local_path
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.sources import CurateConfig
 from scadapter.data.imaging.images import walk_files
+from scadapter.data.seeds import derive_seed
 from scadapter.data.sources.folder import source_files
 from scadapter.models.loading.weight_files import locate_model
 from scadapter.pipelines.runner.inputs import WARM, needed_models
 from scadapter.pipelines.runner.planning import Stage
 lazy from scadapter.data.sources.source import find_source
+lazy from scadapter.data.sources.triplets import list_triplets
 
 _SAMPLE = 4096  # Bytes.
 _known_sources: ContextVar[dict[str, str | None]] = ContextVar("known_sources")
@@ -40,6 +42,8 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
                     found[f"styles.{name}.{key}"] = _digest(
                         [path], source_files if key == "examples" else walk_files
                     )
+    if stage.name == "triplets" and recipe.triplets.source:
+        found["triplets.source"] = _triplets_signature(recipe.triplets.source)
     if stage.name in WARM and (path := local_path(recipe.adapter.init or "")):
         found["adapter.init"] = _digest([path / WEIGHTS if path.is_dir() else path])
     if stage.name == "evaluate":
@@ -74,19 +78,30 @@ def sources_read_once() -> Iterator[None]:
 
 
 def _source_signature(settings: CurateConfig) -> str | None:
-    known = _known_sources.get({})
-    if settings.source not in known:
-        known[settings.source] = _read_source(settings)
-    return known[settings.source]
+    known, parts = _known_sources.get({}), settings.parts
+    for part in parts:
+        if part.location not in known:
+            known[part.location] = _read_source(part)
+    found = [known[part.location] for part in parts if local_path(part.location)]
+    return "; ".join(map(str, found)) if all(found) else None
 
 
 def _read_source(settings: CurateConfig) -> str | None:
-    if not local_path(settings.source):
+    if not local_path(settings.location):
         return None
     try:
         return _digest(map(Path, find_source(settings).files), source_files)
     except UserError:
         return None
+
+
+def _triplets_signature(location: str) -> str | None:
+    try:
+        folder, triplets = list_triplets(location)
+    except UserError:
+        return None
+    names = sorted({*triplet[:3] for triplet in triplets})
+    return f"{_digest([folder], lambda _: names)}, {derive_seed(sorted(triplets)):x}"
 
 
 def _digest(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.frozen_models import ModelsConfig
+from scadapter.configs.recipe import Recipe
 from scadapter.data.datasets.reader import Tensors
 from scadapter.models.diffusion.backbone import encode_moments, load_vae
 from scadapter.models.scadapter.clip import Clip, ClipFeatures
@@ -17,8 +17,9 @@ from scadapter.models.scadapter.loading import load_clip
 class FrozenEncoders:
     """The VAE and CLIP in fp32. They are loaded only if pixels come, and not for cached samples."""
 
-    def __init__(self, models: ModelsConfig, device: torch.device) -> None:
-        self.models, self.device = models, device
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.models, self.device = recipe.models, device
+        self.has_patches = recipe.extractor.patch_statistics > 0
 
     @cached_property
     def vae(self) -> Any:
@@ -33,17 +34,24 @@ class FrozenEncoders:
             return images["moments"]
         return _finite(encode_moments(self.vae, images["pixels"]).half(), "VAE")
 
-    def features(self, images: Tensors) -> ClipFeatures:
+    def embeddings(self, images: Tensors) -> Tensors:
+        """CLIP's features as the cache holds them."""
         if "pixels" not in images:
-            return ClipFeatures(images["colour"], images["grey"])
-        return ClipFeatures(
-            *(_finite(part, "CLIP") for part in self.clip.features(images["pixels"]))
-        )
+            return {key: images[key] for key in ClipFeatures._fields if key in images}
+        colour, grey, patches = self.clip.features(images["pixels"], self.has_patches)
+        found = {"colour": colour, "grey": grey}
+        found |= {} if patches is None else {"patches": patches.half()}
+        return {key: _finite(value, "CLIP") for key, value in found.items()}
+
+    def features(self, images: Tensors) -> ClipFeatures:
+        found = self.embeddings(images)
+        patches = found["patches"].float() if self.has_patches else None
+        return ClipFeatures(found["colour"], found["grey"], patches)
 
     def features_of_each(self, images: list[Tensors]) -> ClipFeatures:
         """The features of single images, which may differ in size, as one batch."""
-        batches = ({key: value[None] for key, value in image.items()} for image in images)
-        return ClipFeatures(*map(torch.cat, zip(*map(self.features, batches), strict=True)))
+        each = [self.embeddings({k: v[None] for k, v in image.items()}) for image in images]
+        return self.features({key: torch.cat([one[key] for one in each]) for key in each[0]})
 
 
 def _finite(values: Tensor, model: str) -> Tensor:

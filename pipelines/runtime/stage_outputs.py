@@ -63,16 +63,16 @@ def read_style(context: Context, name: str) -> PreparedStyle:
 def training_renderings(context: Context, shards: Shards) -> Renderings:
     """The renderings that passed the filter, in the trained styles, of images not withheld."""
     recipe, rejected = context.recipe, read_json(context.run / "triplets/rejected.json")["rejected"]
-    withheld, styles = read_withheld(context.folder).keys_in("curate"), set(recipe.trained_styles)
+    split, styles = read_withheld(context.folder), set(recipe.trained_styles)
+    withheld = {*split.keys_in(stage) for stage in split.images}
     media = read_media(context.run)
     filtered = {
         name for name, style in recipe.styles.items() if style.imitate or not style.uses_lora
     }
 
     def keep(meta: Meta) -> bool:
-        return meta["style"] in styles and not (
-            meta["key"] in rejected or meta["content"] in withheld
-        )
+        is_withheld = not withheld.isdisjoint(map(meta.get, ("key", "content", "reference")))
+        return meta["style"] in styles and meta["key"] not in rejected and not is_withheld
 
     def medium(row: Rendering) -> str | None:
         """A filtered painting is still a painting, and so no reference for a filtered photo."""

@@ -12,6 +12,7 @@ from scadapter.data.grouping import in_batches
 from scadapter.data.storage.files import write_bytes
 from scadapter.data.storage.shards import (
     HELD_OUT,
+    REFERENCES,
     RENDERINGS,
     TRAIN,
     Meta,
@@ -47,7 +48,7 @@ def finish(context: Context) -> dict[str, Any]:
 
 
 def _sources(context: Context) -> dict[str, Shards]:
-    sources = dict.fromkeys((HELD_OUT, RENDERINGS), context.shards("triplets"))
+    sources = dict.fromkeys((HELD_OUT, RENDERINGS, REFERENCES), context.shards("triplets"))
     if context.recipe.encode.training_set:
         sources[TRAIN] = context.shards("curate")
     return sources
@@ -56,7 +57,7 @@ def _sources(context: Context) -> dict[str, Shards]:
 class CacheEncoder(Predictor):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.encoders = FrozenEncoders(context.recipe.models, context.dist.device)
+        self.encoders = FrozenEncoders(context.recipe, context.dist.device)
         self.views = context.views
 
     def encode(self, shards: Shards, name: str) -> list[Record]:
@@ -75,6 +76,6 @@ class CacheEncoder(Predictor):
     def predict_step(self, batch: tuple[list[Meta], Tensors]) -> list[Record]:
         metas, images = batch
         encoded = {"moments": self.encoders.moments(images), "frame": images["frame"]}
-        encoded |= self.encoders.features(images)._asdict()
+        encoded |= self.encoders.embeddings(images)
         split = {key: torch.split(value, self.views.count) for key, value in encoded.items()}
         return [pack(meta, {key: split[key][n] for key in split}) for n, meta in enumerate(metas)]

@@ -25,8 +25,9 @@ from scadapter.models.loading import export
 from scadapter.models.loading.weight_files import loading
 from scadapter.models.metrics.plain import retrieval_rate, silhouette
 from scadapter.models.scadapter.clip import ClipFeatures
+from scadapter.models.scadapter.extractors import BASIS, Extractors
 from scadapter.models.scadapter.extractors import PROJECTOR as EXPORTED
-from scadapter.models.scadapter.extractors import Extractors
+from scadapter.models.scadapter.patches import fit_basis
 from scadapter.models.scadapter.projector import NormalEquations, projector_loss
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
@@ -36,6 +37,7 @@ from scadapter.pipelines.runtime.trainers import BatchLoader, Trainer
 from scadapter.pipelines.stages.encode import PROJECTOR
 
 _TUNING_SHARE = 5  # One content in this many is set aside to choose the ridge weight.
+_BASIS_IMAGES = 10_000
 _DISTRACTORS = 5000  # At most, in the gallery of the retrieval score.
 
 
@@ -49,14 +51,14 @@ class RegressionData(NamedTuple):
 
 
 def finish(context: Context) -> dict[str, Any]:
-    cache, settings = context.shards("encode"), context.recipe.extractor
+    cache = context.shards("encode")
     pretrained = load_file(context.run / "encode" / PROJECTOR)["pretrained"]
-    tuned, counts = _inherited(context, pretrained) or _fitted(context, cache, pretrained)
-    write_bytes(context.folder / PROJECTORS, save({"pretrained": pretrained, "tuned": tuned}))
+    extractors, counts = _inherited(context, pretrained) or _fitted(context, cache, pretrained)
+    tensors = {key: one for key, one in extractors._asdict().items() if isinstance(one, Tensor)}
+    write_bytes(context.folder / PROJECTORS, save(tensors))
     held_out = Renderings(cache, HELD_OUT)
     features = _read_features(context, cache, [row.sample_id for row in held_out.rows])
-    centres = ClipFeatures(*(part[:, 0] for part in features))
-    extractors = Extractors(pretrained, tuned, settings.content)
+    centres = _centres(features)
     others = _distractors(context, cache)
     gallery = len(held_out.contents) + len(others.colour)
     return counts | {"gallery": gallery, "held_out": score(extractors, held_out, centres, others)}
@@ -70,25 +72,34 @@ def _distractors(context: Context, cache: Shards) -> ClipFeatures:
         samples = cache.scan(cache.catalogue(TRAIN))
         others = (sample_id for sample_id, meta in samples if meta["key"] not in without)
         sample_ids = list(itertools.islice(others, _DISTRACTORS))
-    return ClipFeatures(*(part[:, 0] for part in _read_features(context, cache, sample_ids)))
+    return _centres(_read_features(context, cache, sample_ids))
 
 
-def _inherited(context: Context, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
+def _centres(features: ClipFeatures) -> ClipFeatures:
+    return ClipFeatures(features.colour[:, 0], features.grey[:, 0])
+
+
+def _inherited(context: Context, pretrained: Tensor) -> tuple[Extractors, dict[str, Any]] | None:
     """The projector of the export in `adapter.init`, whose adapter has learnt that C and S."""
     init = context.recipe.adapter.init
     if not init or not (folder := export.locate_start(init)).is_dir():
         return None
-    source = read_config(folder).content_source
-    if source != context.recipe.extractor.content:
-        raise UserError(f"adapter.init has other extractors. Set extractor.content={source}.")
+    config, settings = read_config(folder), context.recipe.extractor
+    theirs = {"content": config.content_source, "patch_statistics": config.patch_statistics}
+    for key, value in theirs.items():
+        if value != getattr(settings, key):
+            raise UserError(f"adapter.init has other extractors. Set extractor.{key}={value}.")
     with loading(init), safe_open(folder / EXPORT_WEIGHTS, "pt") as file:
         tuned = file.get_tensor(EXPORTED)
+        basis = file.get_tensor(BASIS) if settings.patch_statistics else None
     if tuned.shape != pretrained.shape:
         raise UserError(f"adapter.init, {init}, is for another encoder than models.clip.")
-    return tuned, {"solver": "adapter.init"}
+    return Extractors(pretrained, tuned, settings.content, basis), {"solver": "adapter.init"}
 
 
-def _fitted(context: Context, cache: Shards, pretrained: Tensor) -> tuple[Tensor, dict[str, Any]]:
+def _fitted(
+    context: Context, cache: Shards, pretrained: Tensor
+) -> tuple[Extractors, dict[str, Any]]:
     settings, renderings = context.recipe.extractor, training_renderings(context, cache)
     features = _read_features(context, cache, [row.sample_id for row in renderings.rows])
     if settings.content == "colour":
@@ -96,13 +107,31 @@ def _fitted(context: Context, cache: Shards, pretrained: Tensor) -> tuple[Tensor
     pairs = make_pairs(renderings, features, pretrained)
     module = ExtractorModule(pretrained, settings)
     tuned = fit_projector(context, module, pairs)
-    return tuned, {
+    extractors = Extractors(pretrained, tuned, settings.content)
+    if settings.patch_statistics:
+        extractors = _with_basis(context, cache, renderings, extractors)
+    return extractors, {
         "pairs": len(pairs.grey),
         "solver": settings.solver,
         "ridge": module.ridge,
         "error_before": module.moments.error(pretrained),
         "error_after": module.moments.error(tuned),
     }
+
+
+def _with_basis(
+    context: Context, cache: Shards, renderings: Renderings, extractors: Extractors
+) -> Extractors:
+    """Fit the patch statistics' components to a sample of the images that serve as references."""
+    references = [row.reference or row.sample_id for row in renderings.rows]
+    chosen = derive_rng(context.recipe.seed, "basis").permutation(len(references))[:_BASIS_IMAGES]
+    records = [unpack(cache.read(one)) for one in sorted(references[n] for n in chosen)]
+    colour, grey, patches = (
+        torch.stack([record[key][-1] for record in records]).float() for key in ClipFeatures._fields
+    )
+    styles = extractors.style(ClipFeatures(colour, grey))
+    count = context.recipe.extractor.patch_statistics
+    return extractors._replace(basis=fit_basis(patches, styles, count))
 
 
 def make_pairs(

@@ -80,9 +80,8 @@ def _unet(
         up_block_types=tuple(f"{prefix}UpBlock2D" for prefix in reversed(prefixes)),
         block_out_channels=widths,
         layers_per_block=1,
-        attention_head_dim=2,
         norm_num_groups=2,
-        **settings,
+        **{"attention_head_dim": 2} | settings,
     )
 
 
@@ -152,10 +151,31 @@ def tiny_sdxl() -> StableDiffusionXLPipeline:
     )
 
 
-def demo(words: Iterable[str]) -> StableDiffusionPipeline:
+def _zero_signal_scheduler() -> DDIMScheduler:
     """Predicts v, down to zero signal: a model this small learns dark and bright styles only so."""
-    unet = _unet((48, 72, 88), (False, True, True), 8, cross_attention_dim=48)
-    scheduler = _scheduler(
+    return _scheduler(
         prediction_type="v_prediction", rescale_betas_zero_snr=True, timestep_spacing="trailing"
     )
-    return _sd(words, unet, vae=_vae((16, 32, 48), 8), scheduler=scheduler)
+
+
+def demo(words: Iterable[str]) -> StableDiffusionPipeline:
+    unet = _unet((48, 72, 88), (False, True, True), 8, cross_attention_dim=48)
+    return _sd(words, unet, vae=_vae((16, 32, 48), 8), scheduler=_zero_signal_scheduler())
+
+
+def painter() -> StableDiffusionPipeline:
+    unet = _unet(
+        (64, 80, 80), (False, True, True), 12, cross_attention_dim=64, attention_head_dim=4
+    )
+    return _sd((), unet, vae=_vae((16, 32, 48), 12), scheduler=_zero_signal_scheduler())
+
+
+def painter_controlnet(unet: UNet2DConditionModel) -> ControlNetModel:
+    """It has no attention, and so knows of no prompt."""
+    shared = ("in_channels", "block_out_channels", "layers_per_block", "cross_attention_dim")
+    return ControlNetModel(
+        **{key: unet.config[key] for key in (*shared, "norm_num_groups")},
+        down_block_types=("DownBlock2D",) * len(unet.down_blocks),
+        mid_block_type="UNetMidBlock2D",
+        conditioning_embedding_out_channels=(16, 40, 64),
+    )

@@ -16,7 +16,7 @@ from scadapter.configs.errors import UserError
 from scadapter.data.imaging.images import find_images, load_image
 from scadapter.models.loading import hub
 from scadapter.models.stydiff.vdvae import Architecture, Vdvae
-from scadapter.pipelines.standins import DEMO, STYDIFF, architectures
+from scadapter.pipelines.standins import DEMO, PAINTER, STYDIFF, architectures
 
 RESNET = "timm/resnet18.a1_in1k"
 _TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1}
@@ -25,6 +25,8 @@ _TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 8, "heads": 2,
 def build(name: str, folder: Path) -> None:
     builders: dict[str, Callable[[Path], object]] = {
         "demo": functools.partial(shutil.copytree, DEMO),
+        "painter": functools.partial(shutil.copytree, PAINTER),
+        "painter-adapter": functools.partial(shutil.copytree, PAINTER.with_name("painter-adapter")),
         "stydiff": functools.partial(shutil.copytree, STYDIFF),
         "resnet18": _resnet18,
         "tiny-sd15": functools.partial(_tiny_backbone, architectures.tiny_sd15),

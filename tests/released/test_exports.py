@@ -33,7 +33,7 @@ def test_an_export_opens_whole_draws_the_same_picture_and_is_saved_as_today(name
     result = pipe(picture(1), [picture(2), picture(3)], **options).images[0]
     assert distance(result, Image.open(STORED / name / "result.png")) < 0.05
     pipe.save_pretrained(tmp_path)
-    assert read_json(tmp_path / "config.json")["version"] == 2
+    assert read_json(tmp_path / "config.json")["version"] == 3
     assert read_config(tmp_path) == read_config(folder)
     assert_close(
         *(load_file(f / "adapter.safetensors") for f in (tmp_path, folder)), atol=0, rtol=0

@@ -1,5 +1,6 @@
 """Random weights for the metrics' networks, under the real files' key names."""
 
+import timm
 import torch
 import torchvision
 from safetensors.torch import save_file
@@ -35,4 +36,5 @@ def write(folder):
     alexnet = torchvision.models.alexnet().features.state_dict(prefix="features.")
     torch.save(alexnet, folder / "alexnet.pth")
     save_file(vgg().state_dict(prefix="features."), folder / "vgg.safetensors")
+    save_file(timm.create_model("resnet18").state_dict(), folder / "resnet.safetensors")
     return {path.stem: path for path in folder.iterdir()}

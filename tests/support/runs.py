@@ -5,6 +5,7 @@ import io
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from safetensors.torch import load_file
 
@@ -12,6 +13,7 @@ from scadapter.cli import main
 from scadapter.configs.loading import load_recipe
 from scadapter.pipelines.runtime.context import Context
 
+TINTS = Path(__file__).with_name("tints.yaml")
 QUIET = "wandb.mode=disabled"
 STAGES = ["curate", "loras", "triplets", "encode", "extractor", "adapter", "export", "evaluate"]
 

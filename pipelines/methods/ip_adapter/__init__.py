@@ -6,12 +6,14 @@ from typing import Any
 from scadapter.configs.extensions import Weights
 from scadapter.pipelines.methods import scadapter
 lazy from scadapter.models.baselines.ip_adapter import IPAdapter
+lazy from scadapter.models.scadapter.extractors import PROJECTOR
 lazy from scadapter.pipelines.methods.ip_adapter.module import IPAdapterModule
+lazy from scadapter.pipelines.methods.scadapter.module import read_extractors
 lazy from scadapter.pipelines.runtime.context import Context
 
 
 def _export(context: Context, weights: Weights) -> tuple[Weights, dict[str, Any]]:
-    return scadapter.export_with_extractors(context, weights)[0], {"content_source": "none"}
+    return weights | {PROJECTOR: read_extractors(context).tuned}, {"content_source": "none"}
 
 
 METHOD = replace(

@@ -18,7 +18,8 @@ class IPAdapterModule(SCAdapterModule):
         recipe: Recipe, unet: Any, extractors: Extractors
     ) -> tuple[IPAdapter, Extractors]:
         """An IP-Adapter takes CLIP's embedding as it is, with no split into content and style."""
-        return IPAdapter(unet, extractors.tuned.shape[1]), extractors._replace(source="none")
+        plain = extractors._replace(source="none", basis=None)
+        return IPAdapter(unet, extractors.tuned.shape[1]), plain
 
     def load(self, step: int, slots: range) -> MicroBatch:
         vanilla, triplets = super().load(step, slots)

@@ -6,7 +6,7 @@ from scadapter.configs.extensions import Method, Weights
 from scadapter.configs.recipe import Recipe
 from scadapter.models.diffusion.costs import SampleCost, UnitCosts
 lazy from scadapter.models.scadapter.adapter import SCAdapter
-lazy from scadapter.models.scadapter.extractors import PROJECTOR
+lazy from scadapter.models.scadapter.extractors import BASIS, PROJECTOR
 lazy from scadapter.models.scadapter.loading import load_clip_encoder
 lazy from scadapter.pipelines.methods.scadapter.module import SCAdapterModule, read_extractors
 lazy from scadapter.pipelines.runtime.context import Context
@@ -14,7 +14,11 @@ lazy from scadapter.pipelines.runtime.context import Context
 
 def export_with_extractors(context: Context, weights: Weights) -> tuple[Weights, dict[str, Any]]:
     extractors = read_extractors(context)
-    return weights | {PROJECTOR: extractors.tuned}, {"content_source": extractors.source}
+    weights = weights | {PROJECTOR: extractors.tuned}
+    config: dict[str, Any] = {"content_source": extractors.source}
+    if extractors.basis is not None:
+        weights[BASIS], config["patch_statistics"] = extractors.basis, extractors.basis.shape[1]
+    return weights, config
 
 
 def _export(context: Context, weights: Weights) -> tuple[Weights, dict[str, Any]]:
@@ -25,9 +29,15 @@ def _export(context: Context, weights: Weights) -> tuple[Weights, dict[str, Any]
 
 
 def _cost(recipe: Recipe, unit: UnitCosts) -> SampleCost:
-    adapter = SCAdapter(unit.meta_unet, unit.embedding_size, recipe.adapter.network)
+    adapter = SCAdapter(
+        unit.meta_unet,
+        unit.embedding_size,
+        recipe.adapter.network,
+        recipe.extractor.patch_statistics,
+    )
     parameters = sum(weight.numel() for weight in adapter.parameters())
-    return SampleCost(unit.training * (1 + recipe.adapter.consistency_probability), 0, parameters)
+    step = unit.training + recipe.adapter.controlnet * unit.controlnet
+    return SampleCost(step * (1 + recipe.adapter.consistency_probability), 0, parameters)
 
 
 METHOD = Method(
@@ -35,7 +45,9 @@ METHOD = Method(
     data="triplets",
     models=("clip",),
     encoder=lambda config: load_clip_encoder(config),
-    adapter=lambda config, pipe, encoder: SCAdapter(pipe.unet, encoder.size, config.network),
+    adapter=lambda config, pipe, encoder: SCAdapter(
+        pipe.unet, encoder.size, config.network, config.patch_statistics
+    ),
     module=lambda context: SCAdapterModule(context),
     cost=_cost,
     export=_export,

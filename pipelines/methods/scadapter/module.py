@@ -1,6 +1,7 @@
 """SCAdapter's Lightning module: its batches, from the cache or from pixels, and their losses."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch.utilities import move_data_to_device
@@ -13,10 +14,17 @@ from scadapter.data.datasets.dropout import Dropout
 from scadapter.data.datasets.reader import SampleReader
 from scadapter.data.datasets.renderings import Rendering, Renderings
 from scadapter.data.datasets.schedule import Schedule
-from scadapter.data.datasets.triplets import LatentShape, TripletBatch, TripletDataset
+from scadapter.data.datasets.triplets import (
+    ControlReader,
+    LatentShape,
+    TripletBatch,
+    TripletDataset,
+)
 from scadapter.data.seeds import derive_rng
 from scadapter.data.storage.shards import HELD_OUT
+from scadapter.models.diffusion.backbone import ControlInput
 from scadapter.models.diffusion.noising import NoisedBatch
+from scadapter.models.diffusion.sampling import make_control_images
 from scadapter.models.inference.input_images import InputImage
 from scadapter.models.inference.requests import Request
 from scadapter.models.scadapter.adapter import Condition, PromptAdapter
@@ -45,7 +53,15 @@ class MicroBatch(NamedTuple):
 
 def read_extractors(context: Context) -> Extractors:
     weights = load_file(context.run / "extractor" / PROJECTORS)
-    return Extractors(weights["pretrained"], weights["tuned"], context.recipe.extractor.content)
+    return Extractors(source=context.recipe.extractor.content, **weights)
+
+
+def _control_reader(context: Context) -> ControlReader:
+    readers = (SampleReader(context.shards(one), context.views) for one in ("curate", "triplets"))
+    control = context.recipe.triplets.sampling.control
+    return ControlReader(
+        next(readers), next(readers), partial(make_control_images, control=control)
+    )
 
 
 class SCAdapterModule(MethodModule):
@@ -55,7 +71,7 @@ class SCAdapterModule(MethodModule):
         recipe, settings, backbone = context.recipe, context.recipe.adapter, context.load_backbone()
         adapter, extractors = self.build_networks(recipe, backbone.unet, read_extractors(context))
         super().__init__(context, backbone, adapter)
-        self.encoders = FrozenEncoders(recipe.models, backbone.device)
+        self.encoders = FrozenEncoders(recipe, backbone.device)
         extractors = extractors.to(backbone.device)
         self.objective = SCAdapterObjective(backbone, extractors, settings.consistency_weight)
         # Live and cached training differ only in which stage's shards are read.
@@ -65,10 +81,12 @@ class SCAdapterModule(MethodModule):
         self.batches = TripletDataset(
             *(images, styled, renderings, LatentShape(*backbone.latent_shape)),
             *(Dropout.in_training(settings), recipe.style_words, backbone.tokenize),
+            _control_reader(context) if settings.controlnet else None,
         )
         withheld = read_withheld(context.folder).images["curate"]
         self.schedule = Schedule(
-            images.shards, withheld, renderings, context.buckets, settings, recipe.training_seed
+            *(images.shards, withheld, renderings, context.buckets, settings),
+            *(recipe.training_seed, list(recipe.curate.weights.values())),
         )
         held_out = Renderings(styled.shards, HELD_OUT)
         self.held_out = replace(self.batches, renderings=held_out, dropout=Dropout())
@@ -82,7 +100,8 @@ class SCAdapterModule(MethodModule):
     ) -> tuple[PromptAdapter, Extractors]:
         """The adapter that training starts from, and the extractors that feed it."""
         settings, embedding = recipe.adapter, extractors.tuned.shape[1]
-        return starting_adapter(unet, embedding, settings.network, settings.init), extractors
+        start = settings.network, settings.init, recipe.extractor.patch_statistics
+        return starting_adapter(unet, embedding, *start), extractors
 
     def load(self, step: int, slots: range) -> MicroBatch:
         vanilla, triplets = self.schedule.samples(step, slots)
@@ -106,6 +125,10 @@ class SCAdapterModule(MethodModule):
         encoders, draws = self.encoders, batch.draws | {"frame": batch.target["frame"]}
         moments, text = encoders.moments(batch.target), self.backbone.encode_tokens(batch.prompts)
         noised = NoisedBatch.drawn(self.backbone, moments, draws, text, self.settings.noise_shift)
+        if batch.control is not None:
+            sampling = self.context.recipe.triplets.sampling
+            control = ControlInput(sampling.control, batch.control, sampling.control_scale)
+            noised = noised._replace(control=control)
         drops = draws["drop_content"], draws["drop_style"]
         if not (batch.content and batch.references):
             return self.objective.vanilla(adapter, encoders.features(batch.target), noised, drops)
@@ -137,7 +160,7 @@ class SCAdapterModule(MethodModule):
         return adapter(condition.for_guidance() if guided else condition).as_kwargs()
 
     def _references(self) -> list[Rendering]:
-        held_out, styles = self.held_out.renderings, list(self.context.recipe.styles)
-        return [
-            held_out.get(held_out.contents[-1], s) for s in styles[: self.settings.sample_images]
-        ]
+        held_out, styles = self.held_out.renderings, self.context.recipe.style_names[1:]
+        rows = (held_out.get(held_out.contents[-1], style) for style in styles)
+        references = [row._replace(sample_id=row.reference or row.sample_id) for row in rows]
+        return references[: self.settings.sample_images]

@@ -10,7 +10,7 @@ from scadapter.data.imaging.images import to_jpeg
 from scadapter.data.imaging.sheets import titled_sheet
 from scadapter.data.sources.convert import Skipped
 from scadapter.data.storage.files import atomic, write_bytes
-from scadapter.data.storage.shards import HELD_OUT, SampleId, Shards
+from scadapter.data.storage.shards import HELD_OUT, SampleId, Shards, source_of
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.run_files import is_source_in_use
@@ -41,6 +41,7 @@ def hold_out_and_deduplicate(
             SampleId(order[n], int(row - starts[n])) for n, row in zip(owners, rows, strict=True)
         ]
 
+    first_source = starts[len(held) + sum(source_of(name) == 0 for name in names)]  # Its rows' end.
     is_duplicate, listing = np.ones(len(table), bool), context.folder / "copies.npy"
     is_duplicate[np.unique(table["sha256"], return_index=True)[1]] = False
     dropped_before = np.load(listing) if listing.exists() else np.empty(0, np.uint64)
@@ -48,20 +49,20 @@ def hold_out_and_deduplicate(
         # Later stages rely on the earlier choice, so a shard that is made again repeats it.
         is_copy = np.isin(table["key"], dropped_before)
     else:
-        originals = _originals(table, starts[len(held)])
+        originals = _originals(table, starts[len(held)], first_source)
         is_copy = (originals != np.arange(len(table))) & ~is_duplicate
         gone = np.setdiff1d(dropped_before, table["key"])
         with atomic(listing) as partial:
             np.save(partial, np.concatenate([gone, table["key"][is_copy]]))
         shown = np.flatnonzero(is_copy)[:_SHOWN]
         _write_sheet(context, sample_ids(np.stack([originals[shown], shown], 1).ravel()))
-    kept = np.flatnonzero(~is_duplicate & ~is_copy)
+    kept = np.flatnonzero((~is_duplicate & ~is_copy)[:first_source])
     if len(kept) < settings.held_out + 2:
         reasons = Counter(entry.reason for entry in earlier)
         reasons += Counter({DUPLICATE: is_duplicate.sum(), COPY: is_copy.sum()})
         cause = f" Most were skipped as: {reasons.most_common(1)[0][0]}." if reasons else ""
         raise UserError(
-            f"{settings.source} gave {len(kept)} usable images, and {settings.held_out + 2} are "
+            f"{settings.location} gave {len(kept)} usable images, and {settings.held_out + 2} are "
             f"needed: {context.stage}.held_out (at least 2), and 2 to train on.{cause}"
         )
     if not held:
@@ -78,9 +79,13 @@ def hold_out_and_deduplicate(
     return skipped
 
 
-def _originals(table: np.ndarray, held_out: int) -> np.ndarray:
-    """The row that stays in each row's place. The first `held_out` rows always stay."""
-    by_size = held_out + np.argsort(-table["area"][held_out:], kind="stable")
+def _originals(table: np.ndarray, held_out: int, first_source: int) -> np.ndarray:
+    """The row that stays in each row's place. The first `held_out` rows always stay.
+
+    The rows of the `first_source` come next, so that a further source changes nothing of it.
+    """
+    is_later = np.arange(held_out, len(table)) >= first_source
+    by_size = held_out + np.lexsort((-table["area"][held_out:], is_later))
     ranking = np.concatenate([np.arange(held_out), by_size])
     originals = np.empty_like(ranking)
     originals[ranking] = ranking[find_originals(table["phash"][ranking])]

@@ -12,7 +12,7 @@ from scadapter.data.sources.mirror import CUT, MISSING
 from scadapter.data.sources.source import ShardPlan
 from scadapter.data.storage.files import write_csv
 from scadapter.data.storage.locks import lock
-from scadapter.data.storage.shards import HELD_OUT, TRAIN, Record, Shards
+from scadapter.data.storage.shards import HELD_OUT, TRAIN, Record, Shards, source_of, training_shard
 from scadapter.pipelines.evaluation.split import HASHES
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
@@ -24,26 +24,38 @@ _ENOUGH_TO_JUDGE = 50  # Fewer images say little about a shard's failure rate.
 
 def work(context: Context) -> None:
     with lock(context.run, "plan", wait=True):
-        plan, shards = (
-            ShardPlan(context.folder, context.recipe.sources[context.stage]),
-            context.shards(),
-        )
-        _return_held_out(shards, plan)
-    numbers = range(plan.shards)
-    for number in context.pending(numbers, lambda n: shards.is_written(_name(n)), "shards"):
+        plans, shards = _plans(context), context.shards()
+        _return_held_out(shards, plans[0])
+    units = [(plan, number) for plan in plans for number in range(plan.shards)]
+
+    def is_done(unit: tuple[ShardPlan, int]) -> bool:
+        return shards.is_written(training_shard(unit[0].number, unit[1]))
+
+    for plan, number in context.pending(units, is_done, "shards"):
         skipped: list[Skipped] = []
-        shards.write(_name(number), _records(context, plan, number, skipped), {"skipped": skipped})
+        records = _records(context, plan, number, skipped)
+        shards.write(training_shard(plan.number, number), records, {"skipped": skipped})
 
 
 def finish(context: Context) -> dict[str, Any]:
-    settings, shards = context.recipe.sources[context.stage], context.shards()
-    plan = ShardPlan(context.folder, settings)
-    names = list(map(_name, range(plan.shards)))
+    settings, shards, plans = (
+        context.recipe.sources[context.stage],
+        context.shards(),
+        _plans(context),
+    )
+    names = [*_names(plan) for plan in plans]
     (context.folder / HASHES).unlink(missing_ok=True)
     skipped = _list_skipped(context, names)
     skipped += hold_out_and_deduplicate(context, names, skipped)
     reasons = _write_skipped(context, skipped)
     shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
+    filled = {source_of(name) for name, counts in shards.catalogue(TRAIN).items() if counts}
+    for plan in plans:
+        if plan.number not in filled:
+            raise UserError(
+                f"{plan.settings.location} gave no image to train on. "
+                f"{context.folder / 'skipped.csv'} says why. Take it out of the sources."
+            )
     if damaged := reasons[CUT] + reasons[MISSING]:
         log.warning("%d of %d source shards are cut or missing.", damaged, len(names))
     if reasons:
@@ -53,13 +65,20 @@ def finish(context: Context) -> dict[str, Any]:
         "images": shards.count(TRAIN),
         "held_out": settings.held_out,
         "shards": len(names),
-        "table_rows": plan.tally,
+        "table_rows": {
+            key: sum(one.tally.get(key, 0) for one in plans) for plan in plans for key in plan.tally
+        },
         "skipped": dict(reasons),
     }
 
 
-def _name(number: int) -> str:
-    return f"{TRAIN}-{number:06d}"
+def _plans(context: Context) -> list[ShardPlan]:
+    settings = context.recipe.sources[context.stage]
+    return [ShardPlan(context.folder, settings, number) for number in range(len(settings.weights))]
+
+
+def _names(plan: ShardPlan) -> list[str]:
+    return [training_shard(plan.number, number) for number in range(plan.shards)]
 
 
 def _return_held_out(shards: Shards, plan: ShardPlan) -> None:
@@ -69,7 +88,7 @@ def _return_held_out(shards: Shards, plan: ShardPlan) -> None:
             return
     elif not (shards.folder / "shards.json").exists():
         return
-    for name in map(_name, range(plan.shards)):
+    for name in _names(plan):
         if shards.is_written(name) and shards.read_index(name).notes.get("held_out"):
             shards.forget(name)
     shards.forget(HELD_OUT)

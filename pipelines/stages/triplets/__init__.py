@@ -26,11 +26,13 @@ from scadapter.data.storage.shards import (
     CONTROLS,
     HELD_OUT,
     PALETTE_ONLY,
+    REFERENCES,
     RENDERINGS,
     Meta,
     Record,
     SampleId,
     bucket_name,
+    references_of,
 )
 from scadapter.models.diffusion.backbone import Backbone
 from scadapter.models.diffusion.renderers import PreparedStyle, RenderRequest
@@ -38,11 +40,20 @@ from scadapter.models.metrics.plain import structure_similarity
 from scadapter.models.scadapter.clip import Clip
 from scadapter.models.scadapter.loading import load_clip
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.stage_outputs import read_style
+from scadapter.pipelines.runtime.stage_outputs import read_media, read_style
 from scadapter.pipelines.runtime.trainers import Predictor
 from scadapter.pipelines.stages.curate.picks import read_picks
+from scadapter.pipelines.stages.triplets import ready_made
 from scadapter.pipelines.stages.triplets.calibration import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES
+from scadapter.pipelines.stages.triplets.references import (
+    Samples,
+    describe_reference,
+    reference_pixels,
+    with_references,
+)
 from scadapter.pipelines.stages.triplets.screening import screen, shifts_path
+
+type RenderBatch = tuple[Tensor, list[Meta], Tensor | None]  # Contents, and a teacher's references.
 
 
 class RenderUnit(NamedTuple):
@@ -51,28 +62,45 @@ class RenderUnit(NamedTuple):
     name: str
     group: str
     style: str
-    samples: list[tuple[SampleId, Meta]]
+    samples: Samples
+
+    @property
+    def reference_shards(self) -> list[str]:
+        """A teacher's shard has a second one beside it."""
+        return [references_of(self.name)] if "painting" in self.samples[0][1] else []
 
 
 def work(context: Context) -> None:
+    if context.recipe.triplets.source:
+        return ready_made.work(context)
     shards, renderer = context.shards(), ShardRenderer(context)
-    for unit in context.pending(_units(context), lambda u: shards.is_written(u.name), "shards"):
+
+    def is_done(unit: RenderUnit) -> bool:
+        return all(map(shards.is_written, [unit.name, *unit.reference_shards]))
+
+    for unit in context.pending(_units(context), is_done, "shards"):
         records = renderer.render(unit)
         if renderer.shifts:
             with atomic(shifts_path(context.folder, unit.name)) as partial:
                 np.save(partial, np.stack([renderer.shifts[one.meta["key"]] for one in records]))
+        for name in unit.reference_shards:
+            shards.write(name, (renderer.references[one.meta["key"]] for one in records))
         shards.write(unit.name, records)
+    return None
 
 
 def finish(context: Context) -> dict[str, Any]:
+    if context.recipe.triplets.source:
+        return ready_made.finish(context)
     units, groups = _units(context), (RENDERINGS, HELD_OUT, CONTROLS, PALETTE_ONLY)
     names = {group: [unit.name for unit in units if unit.group == group] for group in groups}
+    names[REFERENCES] = [*unit.reference_shards for unit in units]
     context.shards().write_catalogue(names, context.buckets)
     return screen(context)
 
 
 def _units(context: Context) -> list[RenderUnit]:
-    recipe, picks = context.recipe, read_picks(context)
+    recipe, picks, media = context.recipe, read_picks(context), read_media(context.run)
     measured = [name for name, style in recipe.styles.items() if style.uses_lora]
     measured = measured if recipe.triplets.keep.min_style is None else []
     groups = {
@@ -81,11 +109,23 @@ def _units(context: Context) -> list[RenderUnit]:
         CONTROLS: (measured, picks[:CALIBRATION_IMAGES]),
         PALETTE_ONLY: (measured, picks[:PALETTE_ONLY_IMAGES]),
     }
+    paintings = [pick for pick in picks if media[pick[1]["key"]] == "painting"]
+
+    def samples_of(group: str, name: str) -> Samples:
+        members, style = groups[group][1], recipe.styles.get(name)
+        if not (style and style.uses_reference):
+            return members
+        if group == HELD_OUT:  # Their references are held out too.
+            return with_references(members, members, 1, recipe.seed)
+        pool = paintings if len(paintings) > 1 else picks
+        return with_references(members, pool, style.renderings, derive_seed(recipe.seed, name))
+
+    size = recipe.triplets.shard_size
     return [
         RenderUnit(f"{group}-{style}-{number:04d}", group, style, samples)
-        for group, (styles, members) in groups.items()
+        for group, (styles, _) in groups.items()
         for style in styles
-        for number, samples in enumerate(in_batches(members, recipe.triplets.shard_size))
+        for number, samples in enumerate(in_batches(samples_of(group, style), size))
     ]
 
 
@@ -96,6 +136,7 @@ class ShardRenderer(Predictor):
     prepared: PreparedStyle | None
     scale_lora: Callable[[float], None] | None
     shifts: dict[str, np.ndarray]  # By key, how far CLIP moved for each of the unit's renderings.
+    references: dict[str, Record]  # By key, what a teacher made each of them after.
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -112,16 +153,24 @@ class ShardRenderer(Predictor):
         def kind(one: tuple[SampleId, Meta]) -> tuple[str, float]:
             return bucket_name(one[1], views.buckets), self._strength(unit, one[1])
 
-        def load(samples: list[tuple[SampleId, Meta]]) -> tuple[Tensor, list[Meta]]:
-            pixels, metas = [], []
+        def load(samples: list[tuple[SampleId, Meta]]) -> RenderBatch:
+            pixels, metas, references = [], [], []
             for sample_id, meta in samples:
                 view = views.take(source.read(sample_id).image(), meta, 0)
                 pixels.append(to_tensor(view.pixels))
                 metas.append(_describe(meta, unit.style, self._strength(unit, meta), view.time_ids))
-            return torch.stack(pixels), metas
+                if unit.reference_shards:
+                    painting = source.read(meta["painting"])
+                    metas[-1]["reference"] = painting.meta["key"]
+                    share = context.recipe.styles[unit.style].vary_references
+                    references.append(
+                        reference_pixels(painting, metas[-1]["key"], share, context.recipe)
+                    )
+            return torch.stack(pixels), metas, torch.stack(references) if references else None
 
         with contextlib.ExitStack() as stack:
             self.unit, self.prepared, self.scale_lora, self.shifts = unit, None, None, {}
+            self.references = {}
             if unit.style != ORIGINAL and context.recipe.styles[unit.style].uses_lora:
                 self.prepared = _prepared_style(context, unit)
                 if lora := self.prepared.lora:
@@ -130,11 +179,14 @@ class ShardRenderer(Predictor):
             records = [record for batch in self.over(batches, load) for record in batch]
         return sorted(records, key=lambda record: record.meta["key"])
 
-    def predict_step(self, batch: tuple[Tensor, list[Meta]]) -> list[Record]:
-        pixels, metas = batch
+    def predict_step(self, batch: RenderBatch) -> list[Record]:
+        pixels, metas, references = batch
+        for meta, reference in zip(metas, () if references is None else references, strict=False):
+            described = describe_reference(meta, self.context.recipe.resolution)
+            self.references[meta["key"]] = Record(described, "jpg", to_jpeg(to_image(reference)))
         results, scores = pixels, {}
         if self.unit.style != ORIGINAL:
-            results = self._stylize(pixels, metas)
+            results = self._stylize(*batch)
             if self.prepared:
                 shifts = (self.clip.embed_images(results) - self.clip.embed_images(pixels)).cpu()
                 scores["style_score"] = shifts @ self.prepared.direction
@@ -150,7 +202,7 @@ class ShardRenderer(Predictor):
             for row, meta in enumerate(metas)
         ]
 
-    def _stylize(self, pixels: Tensor, metas: list[Meta]) -> Tensor:
+    def _stylize(self, pixels: Tensor, metas: list[Meta], references: Tensor | None) -> Tensor:
         recipe, strength = self.context.recipe, metas[0]["strength"]
         style = recipe.styles[self.unit.style]
         renderer = find_renderer(style.renderer_name)
@@ -159,7 +211,8 @@ class ShardRenderer(Predictor):
         seeds = [derive_seed(recipe.seed, "render", meta["key"]) for meta in metas]
         captions, settings = [m["caption"] for m in metas], renderer.settings(**style.options)
         given = pixels.clone(), strength, seeds, captions, settings, style, recipe
-        results = renderer.render(RenderRequest(*given, lambda: self.backbone, self.prepared))
+        request = RenderRequest(*given, lambda: self.backbone, self.prepared, references)
+        results = renderer.render(request)
         if results.shape != pixels.shape or not results.isfinite().all():
             raise UserError(
                 f"The renderer {style.renderer_name} must give finite pixels, in the shape that it "
@@ -169,7 +222,7 @@ class ShardRenderer(Predictor):
 
     def _strength(self, unit: RenderUnit, meta: Meta) -> float:
         settings = self.context.recipe.triplets
-        rng = derive_rng(self.context.recipe.seed, "strength", meta["key"], unit.style)
+        rng = derive_rng(self.context.recipe.seed, "strength", _name(meta), unit.style)
         if (
             unit.group in (HELD_OUT, CONTROLS)
             or unit.style == ORIGINAL
@@ -192,11 +245,16 @@ def _prepared_style(context: Context, unit: RenderUnit) -> PreparedStyle:
     return prepared._replace(lora=None, prompt=prompt, palette=palette)
 
 
+def _name(source: Meta) -> str:
+    """A content's key, with a number if a teacher shows it more than once."""
+    return f"{source['key']}+{source['number']}" if source.get("number") else source["key"]
+
+
 def _describe(source: Meta, style: str, strength: float, time_ids: tuple[int, ...]) -> Meta:
     """The caption loses its medium, which is not that of the rendering."""
     *_, top, left, height, width = time_ids
-    return source | {
-        "key": f"{source['key']}-{style}",
+    return {key: value for key, value in source.items() if key not in ("number", "painting")} | {
+        "key": f"{_name(source)}-{style}",
         "content": source["key"],
         "style": style,
         "strength": strength,

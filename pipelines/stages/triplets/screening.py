@@ -16,9 +16,17 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.triplets import ORIGINAL
 from scadapter.data.imaging.images import to_jpeg
 from scadapter.data.imaging.pixels import to_tensor
-from scadapter.data.imaging.sheets import contact_sheet, crossed_out, titled_sheet
+from scadapter.data.imaging.sheets import contact_sheet, crossed_out, titled_sheet, with_inset
 from scadapter.data.storage.files import write_bytes, write_json
-from scadapter.data.storage.shards import CONTROLS, PALETTE_ONLY, RENDERINGS, Meta, SampleId, Shards
+from scadapter.data.storage.shards import (
+    CONTROLS,
+    PALETTE_ONLY,
+    RENDERINGS,
+    Meta,
+    SampleId,
+    Shards,
+    references_of,
+)
 from scadapter.models.metrics.plain import EDGE_SIDE
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.stage_outputs import read_style
@@ -28,11 +36,10 @@ from scadapter.pipelines.stages.triplets.calibration import (
     filter_by_style,
     structure_threshold,
 )
+from scadapter.pipelines.stages.triplets.references import Samples
 
 log = logging.getLogger(__name__)
 _VERDICTS = {"kept": "kept", "lost_content": "lost their content", "no_style": "took no style"}
-
-type Samples = list[tuple[SampleId, Meta]]
 
 
 def shifts_path(folder: Path, shard: str) -> Path:
@@ -43,7 +50,7 @@ def shifts_path(folder: Path, shard: str) -> Path:
 def screen(context: Context) -> dict[str, Any]:
     """Write the verdicts and their sheets, and return the counts and thresholds of each style."""
     recipe, shards = context.recipe, context.shards()
-    groups = {group: _by_style(shards, group) for group in (RENDERINGS, CONTROLS, PALETTE_ONLY)}
+    groups = {group: by_style(shards, group) for group in (RENDERINGS, CONTROLS, PALETTE_ONLY)}
     renderings = groups[RENDERINGS]
     outcomes: dict[str, dict[str, Samples]] = {}
     counts: dict[str, dict[str, Any]] = {}
@@ -60,7 +67,7 @@ def screen(context: Context) -> dict[str, Any]:
         for _, meta in by_verdict[verdict]
     }
     write_json(context.folder / "rejected.json", {"version": 1, "rejected": rejected}, None)
-    _write_overview(context, renderings, set(rejected))
+    write_overview(context, renderings, set(rejected))
     _write_verdicts(context, outcomes, groups)
     rows = [(style, *figures.values()) for style, figures in counts.items()]
     context.tracker.table("filter", ("style", *counts[ORIGINAL]), rows)
@@ -68,7 +75,7 @@ def screen(context: Context) -> dict[str, Any]:
     return {"styles": counts}
 
 
-def _by_style(shards: Shards, group: str) -> dict[str, Samples]:
+def by_style(shards: Shards, group: str) -> dict[str, Samples]:
     samples = defaultdict(list)
     for sample_id, meta in shards.scan(shards.catalogue(group)):
         samples[meta["style"]].append((sample_id, meta))
@@ -91,7 +98,7 @@ def _verdicts(
     least = keep.min_structure if style.min_structure is None else style.min_structure
     if least is None:
         least = structure_threshold(*_first_pairs(context, samples, renderings[ORIGINAL]))
-    if not style.uses_lora:  # What a filter gives is its style, by definition.
+    if not style.uses_lora:  # What a filter or a teacher gives is its style, by definition.
         took_style = np.ones(len(samples), bool)
     elif keep.min_style is not None:
         took_style = column("style_score") >= keep.min_style * column("strength")
@@ -109,9 +116,8 @@ def _first_pairs(context: Context, styled: Samples, originals: Samples) -> list[
     """The pixels of the first renderings, and those of their contents, as small squares."""
     shards, size = context.shards(), (min(EDGE_SIDE, context.recipe.resolution),) * 2
     original_of = {meta["content"]: sample_id for sample_id, meta in originals}
-    pairs = [
-        (sample_id, original_of[meta["content"]]) for sample_id, meta in styled[:CALIBRATION_IMAGES]
-    ]
+    one_each = {meta["content"]: sample_id for sample_id, meta in styled}
+    pairs = [(one_each[key], original_of[key]) for key in list(one_each)[:CALIBRATION_IMAGES]]
 
     def pixels(sample_id: SampleId) -> torch.Tensor:
         return to_tensor(shards.read(sample_id).image().resize(size, Image.Resampling.BOX))
@@ -158,18 +164,20 @@ def _check_enough(context: Context, outcomes: dict[str, dict[str, Samples]]) -> 
         )
 
 
-def _write_overview(context: Context, renderings: dict[str, Samples], rejected: set[str]) -> None:
+def write_overview(context: Context, renderings: dict[str, Samples], rejected: set[str]) -> None:
     """Draw a sheet with ten contents down, and every style across."""
     shards, styles = context.shards(), context.recipe.style_names
-    columns = [
-        sorted(renderings[style], key=lambda one: one[1]["content"])[:10] for style in styles
-    ]
+    by_content = [{one[1]["content"]: one for one in renderings[style]} for style in styles]
+    shown = sorted(by_content[-1])[:10]
 
     def tile(sample_id: SampleId, meta: Meta) -> Image.Image:
         image = shards.read(sample_id).image()
+        if "reference" in meta:
+            reference = SampleId(references_of(sample_id.shard), sample_id.row)
+            image = with_inset(image, shards.read(reference).image())
         return crossed_out(image) if meta["key"] in rejected else image
 
-    rows = [[tile(*sample) for sample in row] for row in zip(*columns, strict=True)]
+    rows = [[tile(*column[content]) for column in by_content] for content in shown]
     write_bytes(context.folder / "sheet.jpg", to_jpeg(contact_sheet(rows, styles)))
     context.tracker.image("renderings", context.folder / "sheet.jpg")
 

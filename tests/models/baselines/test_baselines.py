@@ -8,12 +8,14 @@ from scadapter.configs.frozen_models import ModelsConfig
 from scadapter.data.imaging.images import find_images
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.models.baselines import styleid
+from scadapter.models.baselines.colour_transfer import transfer_colours
 from scadapter.models.baselines.ip_adapter import IPAdapter
 from scadapter.models.diffusion.backbone import load_backbone
 from scadapter.models.layers.adain import adain, channel_statistics
 from scadapter.models.scadapter.adapter import Condition
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.standins import DEMO
+from tests.support.pictures import picture
 from tests.support.runs import context_of
 
 
@@ -80,3 +82,10 @@ def test_styleid_rebuilds_a_content_that_is_its_own_style_and_darkens_it_for_a_d
     assert (same - trained.decode(trained.encode(one[None]))[0]).abs().mean() < 0.04
     assert darkened.mean() < 0.7 * one.mean()
     assert trained.unet.attn_processors == before
+
+
+def test_colour_transfer_gives_the_styles_mean_and_covariance():
+    content, style = to_tensor(picture(1)), 0.3 + 0.3 * to_tensor(picture(2))
+    ours, theirs = transfer_colours(content, style).flatten(1), style.flatten(1)
+    torch.testing.assert_close(ours.mean(1), theirs.mean(1))
+    torch.testing.assert_close(ours.cov(), theirs.cov(), atol=2e-6, rtol=0)

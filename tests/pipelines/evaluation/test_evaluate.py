@@ -11,6 +11,7 @@ from scadapter import SCAdapterPipeline
 from scadapter.configs.loading import load_recipe
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.storage.files import read_json, write_json
+from scadapter.pipelines.evaluation import scoring
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.reporting.paper import paper_figures
 from tests.support.pictures import fill_folder, picture
@@ -52,6 +53,12 @@ def test_copies_score_perfectly_on_content_and_thefts_on_style(
     )
     assert [thefts[k] for k in ("fid", "gm", "ss")] == pytest.approx([0, 0, 1], abs=1e-3)
     assert min(copies["fid"], copies["gm"], thefts["lpips"], thefts["pd"]) > 0.01
+    assert [thefts[k] for k in ("found", "resnet_gm_drop", "resnet_gm")] == pytest.approx(
+        [1, 1, 0], abs=1e-3
+    )
+    assert [copies[k] for k in ("found", "resnet_gm_drop", "edges")] == pytest.approx(
+        [1 / 3, 0, 1], abs=1e-3
+    )
     for values in (copies, thefts):
         assert values["artfid"] == pytest.approx((1 + values["fid"]) * (1 + values["lpips"]))
     gm = scores["copies"]["gm"]
@@ -67,7 +74,7 @@ def test_a_metric_without_its_weights_is_not_computed_and_says_why(folders, tmp_
     scores = read_json(tmp_path / "copies.json")
     assert (code, [name for name, one in scores.items() if one["value"] is not None]) == (
         0,
-        ["ssim"],
+        ["ssim", "edges"],
     )
     assert "art_inception" in scores["artfid"]["not_computed"]
     assert "--adapter" in scores["cs"]["not_computed"]
@@ -158,3 +165,25 @@ def test_the_papers_figure_stands_only_beside_one_taken_the_same_way(smoke, tmp_
     assert figures("evaluate.baseline=styleid") == {"artistic/artfid": 28.801}
     assert figures("adapter.rendering_share=0.5") == figures("evaluate.preset=default") == {}
     assert figures("method=ip-adapter") == paper_figures(load_recipe("smoke"), scores) == {}
+
+
+def test_found_looks_among_all_styles_however_they_are_batched(
+    folders, random_metrics, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(scoring, "_BATCH_PIXELS", 1)
+    picture(ord("a")).save("thefts/2_stylized_c.png")
+    assert cli(*folders("thefts", "--metrics=found"))[0] == 0
+    assert read_json(tmp_path / "thefts.json")["found"]["value"] == pytest.approx(5 / 6)
+
+
+def test_a_protocols_scores_have_those_of_the_colour_transfer_baseline_beside_them(
+    folders, tmp_path
+):
+    given = ["evaluate.artistic.content=content", "evaluate.artistic.style=style"]
+    given += ["evaluate.metrics=[ssim]", "adapter.steps=1"]
+    run(tmp_path / "run", *given)
+    ours = read_json(tmp_path / "run/evaluate/metrics.json")["artistic/ssim"]
+    assert "plain colour transfer" in (tmp_path / "run/report.html").read_text()
+    run(tmp_path / "run", *given, "evaluate.baseline=colour-transfer", "--discard-stale")
+    plain = read_json(tmp_path / "run/evaluate/metrics.json")["artistic/ssim"]
+    assert ours["colour_transfer"] == plain["value"] != ours["value"]

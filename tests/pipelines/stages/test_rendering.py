@@ -26,7 +26,7 @@ from scadapter.pipelines.stages.triplets.calibration import (
 )
 from scadapter.pipelines.standins import DEMO
 from tests.support.pictures import fill_folder, picture
-from tests.support.runs import refused, run
+from tests.support.runs import TINTS, refused, run
 
 PHOTOS = torch.stack([to_tensor(square(path, 64)) for path in find_images(DEMO / "photos")])
 
@@ -83,16 +83,14 @@ def test_unrelated_photos_fail_a_threshold_that_was_set_on_others():
 
 
 def test_on_the_trained_stand_in_a_working_lora_passes_and_an_idle_one_stops_the_run(tmp_path):
-    (tmp_path / "styles.yaml").write_text("violet: {imitate: violet}")
-    settings = [f"styles={tmp_path / 'styles.yaml'}", "models.clip=standin:tiny-clip"]
-    settings += ["resolution=64", "curate.held_out=2", "curate.picks.photos=40", "loras.steps=40"]
+    settings = ["resolution=64", "curate.held_out=2", "curate.picks.photos=40", "loras.steps=40"]
     settings += ["triplets.denoise=0.75"]  # As in `sd15`, so that the palette has an effect.
-    run(tmp_path / "run", "--until=triplets", *settings, recipe="demo")
+    run(tmp_path / "run", "--until=triplets", *settings, recipe=TINTS)
     counts = read_counts(tmp_path / "run", "triplets")["styles"]["violet"]
     assert counts["kept"] >= 32
     assert 0 < counts["min_structure"] < 0.6
     idle = ["styles.violet.lora_scale=0", "--discard-stale"]
-    message = refused(tmp_path / "run", "--until=triplets", *settings, *idle, recipe="demo")
+    message = refused(tmp_path / "run", "--until=triplets", *settings, *idle, recipe=TINTS)
     assert "violet: 0 of 40 passed" in message
     assert set(read_json(tmp_path / "run/triplets/rejected.json")["rejected"].values()) == {
         "no_style"

@@ -34,7 +34,7 @@ from scadapter.pipelines.stages.extractor import (
 from scadapter.pipelines.standins import DEMO, ensure_standins
 from scadapter.pipelines.training.loss_scale import LossScale
 from tests.support.pictures import distance, fill_folder
-from tests.support.runs import cli, context_of, modified_times, refused, run
+from tests.support.runs import TINTS, cli, context_of, modified_times, refused, run
 
 LORA = "pytorch_lora_weights.safetensors"
 
@@ -74,16 +74,10 @@ def test_a_lora_for_another_backbone_or_none_at_all_is_refused(smoke_xl, tmp_pat
 
 
 def test_a_trained_lora_gives_its_look_and_the_rendering_is_diffusers_own(tmp_path):
-    """On the demo's trained backbone, with the tiny CLIP, which needs no download."""
-    (tmp_path / "styles.yaml").write_text("violet: {imitate: violet}")
-    settings = [
-        f"styles={tmp_path / 'styles.yaml'}",
-        "models.clip=standin:tiny-clip",
-        "resolution=64",
-    ]
+    settings = ["resolution=64"]
     settings += ["curate.limit=24", "curate.held_out=2", "curate.picks.photos=4", "loras.steps=40"]
     settings += ["triplets.keep.min_style=-9", "triplets.partial_share=0"]
-    run(tmp_path / "run", "--until", "triplets", *settings, recipe="demo")
+    run(tmp_path / "run", "--until", "triplets", *settings, recipe=TINTS)
     rendered = records(tmp_path / "run")
     key = next(key for key in rendered if key.endswith("violet"))
     original, result = rendered[key.replace("violet", "original")].image(), rendered[key].image()
@@ -253,7 +247,14 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(copied):
 
 
 def test_the_demos_backbone_never_saw_a_held_out_photo_and_all_are_credited(tmp_path):
-    run(tmp_path, "--only", "curate", "models.clip=standin:tiny-clip", recipe="demo")
+    run(
+        tmp_path,
+        "--only",
+        "curate",
+        "models.clip=standin:tiny-clip",
+        "curate.picks.zero_shot=false",
+        recipe="demo",
+    )
     held_out = {record.meta["name"] for record in records(tmp_path, "curate", "heldout").values()}
     photos = {row["name"] for row in list_folder(DEMO / "photos")}
     assert held_out == photos - set(read_json(DEMO / "trained_on.json"))

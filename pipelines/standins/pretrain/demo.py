@@ -1,32 +1,31 @@
-"""Train the demo's models: `python -m scadapter.pipelines.standins.pretrain backbone vdvae`.
+"""Training the stand-in `demo`, and the VDVAE of StyDiff's demo.
 
 The backbone and its Tile ControlNet get what SD1.5 gets from its own pretraining: an autoencoder,
 a prior over photos, and a notion of colour, light and pencil drawing that cross-attention can call
 on. No model sees the demo's held-out photos, its paintings, or an image prompt.
 """
 
-import argparse
 import random
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, ControlNetModel, StableDiffusionPipeline
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import interpolate, l1_loss, mse_loss
-from tqdm import trange
 
 from scadapter.data.imaging.filters import grade, sketch
 from scadapter.data.imaging.images import load_image
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.sources.folder import list_folder
 from scadapter.data.storage.files import write_json
+from scadapter.models.diffusion.backbone import CPU
 from scadapter.models.stydiff.vdvae import Vdvae
 from scadapter.pipelines.standins import DEMO, STYDIFF, architectures
 from scadapter.pipelines.standins.builders import save_vdvae
+from scadapter.pipelines.standins.pretrain.loop import for_saving, optimise
 
 HELD_OUT = 16  # The demo recipe's curate.held_out.
 SIDE = 128
@@ -78,47 +77,7 @@ def random_style(pixels: Tensor) -> tuple[Tensor, str]:
     return grade(pixels, **settings), " ".join(words)
 
 
-def optimise(
-    networks: Iterable[nn.Module], loss: Callable[[int], Tensor], steps: int, rate: float
-) -> None:
-    """Muon on the matrices and kernels, which converges in fewer steps, and AdamW on the rest."""
-    matrices: dict[nn.Parameter, Tensor] = {}
-    others = []
-    for network in networks:
-        network.to(memory_format=torch.channels_last)
-        for name, weight in network.named_parameters():
-            if weight.ndim > 1 and min(weight.shape[:2]) >= 16 and "embeddings" not in name:
-                matrices[weight] = _as_matrix(weight.detach())
-            else:
-                others.append(weight)
-    optimisers = [
-        torch.optim.Muon(matrices.values(), rate, 0.02, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(others, rate, betas=(0.9, 0.99), weight_decay=0, fused=True),
-    ]
-    progress = trange(steps, mininterval=10)
-    average = 0.0
-    for step in progress:
-        with torch.autocast("cpu", torch.bfloat16):
-            value = loss(step)
-        value.backward()
-        nn.utils.clip_grad_norm_([*matrices, *others], 1.0)
-        for weight, matrix in matrices.items():
-            matrix.grad = None if weight.grad is None else _as_matrix(weight.grad)
-        for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = rate * min(1, (step + 1) / 50, 2 - 2 * step / steps)
-            optimiser.step()
-        for weight in [*matrices, *others]:
-            weight.grad = None
-        average += (value.item() - average) / min(step + 1, 100)
-        progress.set_postfix(loss=average, refresh=False)
-
-
-def _as_matrix(weight: Tensor) -> Tensor:
-    """A 2-D view of a channels-last kernel, since Muon takes matrices only."""
-    return weight.movedim(1, -1).flatten(1)
-
-
-def train_vae(vae: AutoencoderKL, photos: list[Image.Image], steps: int) -> None:
+def train_vae(vae: AutoencoderKL, photos: list[Image.Image], steps: int, checkpoint: Path) -> None:
     def batch(side: int, size: int) -> Tensor:
         crops = [random_crop(photo, side) for photo in random.choices(photos, k=size)]
         return torch.stack([random_style(crop)[0] for crop in crops]) * 2 - 1
@@ -130,14 +89,17 @@ def train_vae(vae: AutoencoderKL, photos: list[Image.Image], steps: int) -> None
         divergence = posterior.kl().float().mean() / posterior.mean[0].numel()
         return l1_loss(decoded, pixels) + 4 * mse_loss(decoded, pixels) + 1e-3 * divergence
 
-    optimise([vae], loss, steps, 2e-3)
-    vae.requires_grad_(False)
+    optimise([vae], loss, steps, 2e-3, checkpoint, CPU)
     std = vae.encode(batch(SIDE, 128)).latent_dist.sample().std().item()
     vae.register_to_config(scaling_factor=round(1 / std, 4))
 
 
 def train_denoiser(
-    pipe: StableDiffusionPipeline, control: ControlNetModel, photos: list[Image.Image], steps: int
+    pipe: StableDiffusionPipeline,
+    control: ControlNetModel,
+    photos: list[Image.Image],
+    steps: int,
+    checkpoint: Path,
 ) -> None:
     unet, scheduler = pipe.unet, pipe.scheduler
     early_text: dict[str, Tensor] = {}
@@ -179,10 +141,10 @@ def train_denoiser(
         ).sample
         return mse_loss(predicted.float(), scheduler.get_velocity(latents, noise, timesteps))
 
-    optimise([unet, control, pipe.text_encoder], loss, steps, 2e-3)
+    optimise([unet, control, pipe.text_encoder], loss, steps, 2e-3, checkpoint, CPU)
 
 
-def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int) -> None:
+def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int, checkpoint: Path) -> None:
     """Maximise the evidence bound, with a Gaussian of fixed deviation for each pixel."""
 
     def gaussian(parameters: Tensor) -> Normal:
@@ -198,41 +160,32 @@ def train_vdvae(network: Vdvae, photos: list[Image.Image], steps: int) -> None:
         decoded = network.decoder.output(layers[-1].state).float() / 4 + 0.5
         return rate / pixels.numel() + mse_loss(decoded, pixels) / (2 * PIXEL_STD**2)
 
-    optimise([network], loss, steps, 3e-3)
+    optimise([network], loss, steps, 3e-3, checkpoint, CPU)
 
 
-def write_backbone(photos: list[Image.Image], out: Path) -> None:
-    pipe = architectures.demo(WORDS)
+def training_photos() -> list[Path]:
+    """The demo's photos, without those that `curate` holds out: the ones with the smallest keys."""
+    rows = sorted(list_folder(DEMO / "photos"), key=lambda row: row["key"])
+    return [DEMO / "photos" / row["name"] for row in rows[HELD_OUT:]]
+
+
+def write_backbone(out: Path, checkpoints: Path) -> None:
+    pipe, photos = architectures.demo(WORDS), [load_image(p).image for p in training_photos()]
     control = architectures.controlnet(pipe.unet, (16, 32, 48))
-    train_vae(pipe.vae, photos, 3000)
-    train_denoiser(pipe, control, photos, 3600)
+    train_vae(pipe.vae, photos, 3000, checkpoints / "vae.pt")
+    train_denoiser(pipe, control, photos, 3600, checkpoints / "backbone.pt")
     for network in (pipe.vae, pipe.unet, pipe.text_encoder, control):
-        network.to(dtype=torch.float16, memory_format=torch.contiguous_format)
+        for_saving(network)
     pipe.save_pretrained(out / DEMO.name / "backbone")
     control.save_pretrained(out / DEMO.name / "controlnet")
+    names = sorted(path.name for path in training_photos())
+    write_json(out / DEMO.name / "trained_on.json", names, indent=0)
 
 
-def write_vdvae(photos: list[Image.Image], out: Path) -> None:
-    network = Vdvae(architectures.DEMO_VDVAE)
-    train_vdvae(network, photos, 1500)
+def write_vdvae(out: Path, checkpoints: Path) -> None:
+    network, photos = (
+        Vdvae(architectures.DEMO_VDVAE),
+        [load_image(p).image for p in training_photos()],
+    )
+    train_vdvae(network, photos, 1500, checkpoints / "vdvae.pt")
     save_vdvae(out / STYDIFF.name / "vdvae.safetensors", network.half(), architectures.DEMO_VDVAE)
-
-
-def main() -> None:
-    writers = {"backbone": write_backbone, "vdvae": write_vdvae}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", choices=writers)
-    parser.add_argument("--out", type=Path, default=DEMO.parent)
-    arguments = parser.parse_args()
-    rows = sorted(list_folder(DEMO / "photos"), key=lambda row: row["key"])
-    names = [row["name"] for row in rows[HELD_OUT:]]  # `curate` holds out the smallest keys.
-    photos = [load_image(DEMO / "photos" / name).image for name in names]
-    for model in arguments.models:
-        random.seed(0)
-        torch.manual_seed(0)
-        writers[model](photos, arguments.out)
-    write_json(arguments.out / DEMO.name / "trained_on.json", sorted(names), indent=0)
-
-
-if __name__ == "__main__":
-    main()

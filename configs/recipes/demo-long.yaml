@@ -1,0 +1,17 @@
+# `plus` on the painter, from scratch. Its export is `standin:painter-adapter`, where `demo` starts.
+extends: [mini, plus]
+resolution: 128
+styles: demo
+curate:
+  source: [standin:demo/photos, standin:painter/paintings, standin:painter/studies]
+  held_out: 16
+  picks: {photos: 120, paintings: 400}
+adapter:
+  steps: 1300
+  consistency_probability: 1
+  rendering_share: 0.9
+  ema_decay: 0.99
+  validate_every: 650
+evaluate:
+  contents: 4
+  artistic: {content: standin:painter/held-out, style: standin:stydiff/paintings}
