@@ -5,6 +5,7 @@ the gains and offsets of a second network, which paints over the content's lumin
 """
 
 import itertools
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ _HIDDEN, _WIDTH, _NOISE = 128, 72, 4
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, stride, 1, padding_mode="reflect")
+    return nn.Conv2d(inputs, outputs, 3, stride, 1)
 
 
 class _StyledConv(nn.Module):
@@ -36,7 +37,8 @@ class _StyledConv(nn.Module):
 
 
 class Teacher(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, padding: Literal["reflect", "zeros"] = "reflect") -> None:
+        """It trains faster with zeros for `padding`, which leave a band along a picture's edge."""
         super().__init__()
         widths = (3, 16, 32, 64, 64)
         self.encoder = nn.ModuleList(
@@ -52,6 +54,9 @@ class Teacher(nn.Module):
         self.middle = nn.ModuleList(_StyledConv(_WIDTH, _WIDTH) for _ in range(6))
         self.up = nn.ModuleList([_StyledConv(_WIDTH + 32, 32), _StyledConv(32 + 16, 16)])
         self.pixels, self.colour = _conv(16, 3), nn.Linear(_HIDDEN, 3)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.padding_mode = padding
 
     def describe(self, references: Tensor) -> Tensor:
         """The code of each reference: from (B, 3, H, W) in [0, 1] to (B, CODE)."""

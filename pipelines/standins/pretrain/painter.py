@@ -19,10 +19,10 @@ from scadapter.models.teachers.network import CODE, Teacher
 from scadapter.pipelines.standins import PAINTER, architectures
 from scadapter.pipelines.standins.pretrain import teacher as teaching
 from scadapter.pipelines.standins.pretrain.loop import DEVICE, for_saving, optimise
-from scadapter.pipelines.standins.pretrain.pictures import SIDE, Pictures, side_at
+from scadapter.pipelines.standins.pretrain.pictures import SIDE, Pictures, shape_at
 
-VAE_STEPS, VAE_BATCH = 3000, 64
-STEPS, BATCH = 4000, 192
+VAE_STEPS, VAE_BATCH = 2000, 12
+STEPS, BATCH = 3200, 32
 _CONTROLLED = 0.88  # The share of samples that the ControlNet sees.
 _UNPAINTED = 0.15  # The share whose target is a reference itself, and not the teacher's work.
 _UNDESCRIBED = 0.07  # The share that has no caption. All of those are unpainted.
@@ -32,7 +32,7 @@ def write_vae(out: Path, checkpoints: Path) -> None:
     vae, pictures = architectures.painter().vae, Pictures()
 
     def loss(step: int) -> Tensor:
-        pixels = pictures.references(VAE_BATCH, side_at(step))
+        pixels = pictures.references(*shape_at(step, VAE_STEPS, VAE_BATCH))
         posterior = vae.encode(pixels * 2 - 1).latent_dist
         decoded = vae.decode(posterior.sample()).sample.float() / 2 + 0.5
         divergence = posterior.kl().float().mean() / posterior.mean[0].numel()
@@ -65,6 +65,7 @@ def write_painter(out: Path, checkpoints: Path) -> None:
             lambda _, args, kwargs: (args, kwargs | late_text), with_kwargs=True
         )
 
+    @torch.compile(dynamic=False)
     def paint(contents: Tensor, references: Tensor, noise: Tensor, kept: Tensor) -> list[Tensor]:
         """The codes, and the latents of the teacher's work or of the `kept` references."""
         codes = teacher.describe(references)
@@ -72,7 +73,7 @@ def write_painter(out: Path, checkpoints: Path) -> None:
         return [codes, pipe.vae.encode(targets * 2 - 1).latent_dist.mean.float()]
 
     def loss(step: int) -> Tensor:
-        size, side = BATCH, side_at(step)
+        size, side = shape_at(step, STEPS, BATCH)
         contents, references = pictures.contents(size, side), pictures.references(size, side)
         kind = torch.rand(size, 1, 1, 1, device=DEVICE)
         noise = torch.randn(teacher.noise_shape(contents), device=DEVICE)

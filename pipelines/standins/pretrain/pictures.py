@@ -14,7 +14,7 @@ from scadapter.pipelines.standins import PAINTER
 from scadapter.pipelines.standins.pretrain.demo import training_photos
 from scadapter.pipelines.standins.pretrain.loop import DEVICE
 
-SIDE, CROP = 128, 96
+SIDE, CROP = 128, 64
 _STORED = 160
 
 
@@ -51,9 +51,9 @@ class Pictures:
         return crops.contiguous(memory_format=torch.channels_last)
 
 
-def side_at(step: int) -> int:
-    """Whole pictures and crops take turns, so that the networks learn more than one size."""
-    return SIDE if step % 2 else CROP
+def shape_at(step: int, steps: int, crops: int) -> tuple[int, int]:
+    """A batch's size and side. Small crops teach more for their cost; whole pictures come last."""
+    return (crops // 4, SIDE) if step > 0.8 * steps and step % 2 else (crops, CROP)
 
 
 def _squares(path: Path) -> Tensor:

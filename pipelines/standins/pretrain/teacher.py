@@ -16,11 +16,11 @@ from scadapter.models.metrics.catalogue import GM
 from scadapter.models.teachers.network import Teacher
 from scadapter.pipelines.standins import PAINTER
 from scadapter.pipelines.standins.pretrain.loop import DEVICE, for_saving, optimise
-from scadapter.pipelines.standins.pretrain.pictures import SIDE, Pictures
+from scadapter.pipelines.standins.pretrain.pictures import Pictures
 
 FILE = "teacher.safetensors"
-STEPS, BATCH = 3000, 48
-CONTENT_WEIGHT = 0.5
+STEPS, BATCH, SIDE = 2400, 8, 72
+CONTENT_WEIGHT = 0.6
 
 
 def load_vgg() -> Vgg:
@@ -72,13 +72,18 @@ def content_loss(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def write_teacher(out: Path, checkpoints: Path) -> None:
-    teacher, pictures, vgg = Teacher(), Pictures(), load_vgg()
+    teacher, pictures, vgg = Teacher("zeros"), Pictures(), load_vgg()
+
+    @torch.compile(dynamic=False)
+    def paint(contents: Tensor, references: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        results = teacher(contents, teacher.describe(references), noise)
+        return results, texture_loss(vgg(results), vgg(references))
 
     def loss(_: int) -> Tensor:
         contents, references = pictures.contents(BATCH, SIDE), pictures.references(BATCH, SIDE)
         noise = torch.randn(teacher.noise_shape(contents), device=DEVICE)
-        results = teacher(contents, teacher.describe(references), noise)
-        style = texture_loss(vgg(results), vgg(references)) + 0.5 * patch_loss(results, references)
+        results, texture = paint(contents, references, noise)
+        style = texture + 0.5 * patch_loss(results, references)
         return style + CONTENT_WEIGHT * content_loss(results, contents)
 
     optimise([teacher], loss, STEPS, 4e-3, checkpoints / "teacher.pt")
