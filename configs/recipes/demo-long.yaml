@@ -1,17 +1,17 @@
 # `plus` on the painter, from scratch. Its export is `standin:painter-adapter`, where `demo` starts.
 extends: [mini, plus]
 resolution: 128
-styles: demo
+styles: paintings
 curate:
   source: [standin:demo/photos, standin:painter/paintings, standin:painter/studies]
   held_out: 16
   picks: {photos: 120, paintings: 400}
 adapter:
-  steps: 1300
+  steps: 1000
   consistency_probability: 1
   rendering_share: 0.9
   ema_decay: 0.99
-  validate_every: 650
+  validate_every: 500
 evaluate:
   contents: 4
   artistic: {content: standin:painter/held-out, style: standin:stydiff/paintings}
