@@ -11,7 +11,12 @@ from torch.testing import assert_close
 from scadapter.configs.loading import load_recipe
 from scadapter.data.storage.files import read_json
 from scadapter.models.stydiff.config import STYDIFF_TERMS
-from scadapter.models.stydiff.objective import StyDiffObjective
+from scadapter.models.stydiff.objective import (
+    StyDiffObjective,
+    content_loss,
+    element_loss,
+    style_loss,
+)
 from scadapter.pipelines.commands.ablation import plan_ablation
 from scadapter.pipelines.evaluation.scoring import GridScorer
 from scadapter.pipelines.runner import signatures
@@ -99,6 +104,22 @@ def test_x_output_is_the_decoded_prediction_of_the_clean_latents(stydiff, monkey
     monkeypatch.setattr(StyDiffObjective, "on_latents", lambda _, output, __: {"content": output})
     output = module.sample_losses(module.adapter, batch, True)["content"]
     assert_close(output, expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_eq_6_7_and_9_each_compare_the_output_with_the_right_image(stydiff):
+    module, batch = trained(stydiff)
+    objective, output = module.objective, batch.recoloured
+    ours, content, style = (
+        objective.vdvae.two_scales(pixels, batch.draws["corners"], objective.settings.layers)
+        for pixels in (output, batch.content, batch.style)
+    )
+    expected = {
+        "content": content_loss(ours, content),
+        "style": style_loss(ours, style),
+        "element": element_loss(ours, content, style),
+    }
+    assert_close(objective.on_latents(output, batch), expected, atol=0, rtol=1e-4)
 
 
 @torch.no_grad()
