@@ -14,9 +14,8 @@ from scadapter.data.imaging.images import find_images
 from scadapter.data.imaging.pixels import to_image, to_tensor
 from scadapter.data.storage.files import read_json
 from scadapter.models.metrics.plain import structure_similarity
-from scadapter.pipelines.evaluation.inputs import plan_grid
+from scadapter.pipelines.evaluation.inputs import plan_grid, testing_folders
 from scadapter.pipelines.evaluation.scoring import square
-from scadapter.pipelines.stages import pairs
 from scadapter.pipelines.standins import DEMO
 from tests.support.pictures import distance
 from tests.support.runs import cli
@@ -37,7 +36,7 @@ def styled(photo, look):
     return to_image(FILTERS[look](to_tensor(photo)))
 
 
-def sample_id(image, start, end):
+def position(image, start, end):
     """How far along the straight line from `start` (0) to `end` (1) `image` lies."""
     image, start, end = (np.asarray(one, float) for one in (image, start, end))
     return ((image - start) * (end - start)).sum() / np.square(end - start).sum()
@@ -54,10 +53,10 @@ def test_omega_moves_steadily_from_the_contents_look_to_the_references(pipe, loo
     own_looks = pipe(contents, [[content] for content in contents]).images
     for content, own, *results in zip(contents, own_looks, *sweep, strict=True):
         assert distance(results[0], own) < 0.01
-        sample_ids = [sample_id(result, own, styled(content, look)) for result in results]
-        assert all(later > earlier - 0.02 for earlier, later in itertools.pairwise(sample_ids))
-        assert 0 < sample_ids[1] < sample_ids[-1]
-        assert sample_ids[-1] > 0.6
+        positions = [position(result, own, styled(content, look)) for result in results]
+        assert all(later > earlier - 0.02 for earlier, later in itertools.pairwise(positions))
+        assert 0 < positions[1] < positions[-1]
+        assert positions[-1] > 0.6
 
 
 @pytest.mark.parametrize("looks", itertools.combinations(LOOKS[:3], 2))
@@ -66,7 +65,7 @@ def test_an_even_blend_lies_between_its_references_in_either_order(pipe, looks):
     blends = (references[0], references[1], references, references[::-1])
     for one, other, blend, swapped in zip(*(pipe(contents, b).images for b in blends), strict=True):
         assert distance(blend, swapped) < 0.01
-        assert 0 < sample_id(blend, one, other) < 1
+        assert 0 < position(blend, one, other) < 1
         assert min(distance(blend, one), distance(blend, other)) > 5
         assert max(distance(blend, one), distance(blend, other)) < distance(one, other)
 
@@ -78,7 +77,7 @@ def test_a_mask_keeps_its_pixels_and_a_batch_changes_no_picture(pipe):
     for content, result in zip(PHOTOS, batch, strict=False):
         assert (np.asarray(result)[kept] == np.asarray(content)[kept]).all()
         assert (
-            sample_id(result, content, Image.composite(styled(content, "cold"), content, mask))
+            position(result, content, Image.composite(styled(content, "cold"), content, mask))
             > 0.5
         )
         alone = pipe(content, reference, mask=mask).images[0]
@@ -119,7 +118,7 @@ def test_real_weights_tell_a_transfer_from_a_copy_and_from_a_double_exposure(tmp
 def test_stydiff_lowers_gm_and_keeps_the_scene_with_no_ghost():
     run = RUN.with_name("stydiff-demo")
     assert read_json(run / "evaluate/metrics.json")["test/gm_drop"]["value"] > 0.27
-    grid = plan_grid(pairs.testing_folders(run), run / "evaluate/test")
+    grid = plan_grid(testing_folders(run), run / "evaluate/test")
     contents, styles, *rows = (
         torch.stack([to_tensor(square(path, 96)) for path in paths])
         for paths in (grid.contents, grid.styles, *grid.results)
