@@ -102,7 +102,8 @@ class KeepConfig(BaseConfig):
 
 
 class TripletsConfig(BaseConfig):
-    source: Location | None = None  # Ready-made triplets, in place of `styles`.
+    # Ready-made triplets, in place of `styles`. Only the shards whose files change are made again.
+    source: Annotated[Location | None, Affects("triplets", revises=("triplets",))] = None
     sampling: SamplingConfig = SamplingConfig(
         steps=25, guidance=6.0, scheduler="dpm++", control_scale=0.7
     )

@@ -77,8 +77,7 @@ def test_a_mask_keeps_its_pixels_and_a_batch_changes_no_picture(pipe):
     for content, result in zip(PHOTOS, batch, strict=False):
         assert (np.asarray(result)[kept] == np.asarray(content)[kept]).all()
         assert (
-            position(result, content, Image.composite(styled(content, "cold"), content, mask))
-            > 0.5
+            position(result, content, Image.composite(styled(content, "cold"), content, mask)) > 0.5
         )
         alone = pipe(content, reference, mask=mask).images[0]
         assert np.abs(np.asarray(result, int) - np.asarray(alone)).max() <= 1

@@ -5,6 +5,7 @@ styles: paintings
 curate:
   source: [standin:demo/photos, standin:painter/paintings, standin:painter/studies]
   held_out: 16
+  shard_size: 20  # Picks take whole shards, and should come from every source.
   picks: {photos: 120, paintings: 400}
 adapter:
   steps: 1000

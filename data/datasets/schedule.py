@@ -77,7 +77,7 @@ def image_samplers(
 
     everything = count_without(shards, buckets, withheld).items()
     counts = {name: in_shard for name, in_shard in everything if source_of(name) == source}
-    shards.check_window(TRAIN, window)
+    shards.check_window(TRAIN, window * (source + 1))  # Earlier sources have their windows too.
     samplers = []
     for bucket in sorted({*+in_shard for in_shard in counts.values()}):
         stream = ShuffledOrder([in_shard[bucket] for in_shard in counts.values()], seed, window)

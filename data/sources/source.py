@@ -28,7 +28,7 @@ from scadapter.data.storage.urls import open_filesystem, retrying
 
 SourceKind = Literal["folder", "table", "mirror"]
 MAX_FILES = 100_000  # Tables or tars that a pattern may name. PD12M's mirror has about 2,500.
-_TARS, _TABLES = (".tar", ".tar.gz", ".tgz"), (".parquet", ".csv", ".tsv", ".jsonl")
+_TARS, TABLES = (".tar", ".tar.gz", ".tgz"), (".parquet", ".csv", ".tsv", ".jsonl")
 _TRIED = 3
 _FIX = "Set {}.source to a folder of images, to tables of URLs, or to WebDataset shards."
 
@@ -64,7 +64,7 @@ def find_source(settings: CurateConfig, stage: str = "curate") -> Source:
     fix = _FIX.format(stage)
     if folder and folder.is_dir():
         return _in_folder(folder, fix)
-    if not location.lower().endswith((*_TARS, *_TABLES)):
+    if not location.lower().endswith((*_TARS, *TABLES)):
         what = "Cannot tell what is at" if is_url(location) else "There is no folder"
         raise UserError(f"{what} {location}. {fix}")
     files = [location] if folder and folder.is_file() else _expand(location, settings.download, fix)

@@ -10,10 +10,10 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.locations import local_path
 from scadapter.data.imaging.images import is_image_name, walk_files
 from scadapter.data.sources.entries import column_name
+from scadapter.data.sources.source import TABLES
 from scadapter.data.sources.text_tables import TableRow, read_rows
 
 ROLES = ("content", "style", "target")
-_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _JOINT = "&&"  # OmniStyle names a target <content file>&&<style file>, with a further suffix.
 
 
@@ -31,11 +31,11 @@ def list_triplets(location: str) -> tuple[Path, list[TripletFiles]]:
     path = local_path(location)
     if path and path.is_dir():
         folder, triplets = path, _from_folder(path)
-    elif path and path.is_file() and path.suffix.lower() in _TABLES:
+    elif path and path.is_file() and path.suffix.lower() in TABLES:
         folder, triplets = path.parent, _from_table(path)
     else:
         raise UserError(
-            f"triplets.source, {location}, is neither a folder nor a table ({' '.join(_TABLES)}) "
+            f"triplets.source, {location}, is neither a folder nor a table ({' '.join(TABLES)}) "
             "on this machine."
         )
     if not triplets:
@@ -76,8 +76,9 @@ def _from_folder(folder: Path) -> list[TripletFiles]:
     for name in names:
         top, _, inner = name.partition("/")
         if (role := top.lower().removesuffix("s")) in found:
-            found[role].setdefault(_stem(inner), []).append(name)
-        elif role == "target" or _JOINT in name:
+            for key in (inner, _stem(inner)):
+                found[role].setdefault(key, []).append(name)
+        elif role == "target" or _JOINT in name.rpartition("/")[2]:
             targets.append(name)
 
     def partner(role: str, target: str, *names: str) -> str:
@@ -92,10 +93,10 @@ def _from_folder(folder: Path) -> list[TripletFiles]:
     triplets = []
     for target in targets:
         parts = [_stem(target.partition("/")[2])] * 2
-        if _JOINT in target:
+        if _JOINT in target.rpartition("/")[2]:
             parts = _stem(target.rpartition("/")[2]).split(_JOINT, 1)
         content, style = (
-            partner(role, target, _stem(part), part)
+            partner(role, target, part, _stem(part))
             for role, part in zip(found, parts, strict=True)
         )
         triplets.append(TripletFiles(content, style, target))

@@ -150,11 +150,17 @@ class Shards:
             raise self._damaged(sample_id.shard, "damaged")
         return Record(json.loads(meta), index.suffix, payload)
 
-    def check_window(self, group: str, window: int) -> None:
-        """Refuse a cache that cannot hold `window` shards: each sample would cost a download."""
+    def check_window(self, group: str, window: int, *beside: Shards) -> None:
+        """Refuse a cache that cannot hold `window` shards: each sample would cost a download.
+
+        It must hold as many of each of the stages that are read `beside` this one.
+        """
+        self.remote.check_room(sum(one._window_bytes(group, window) for one in (self, *beside)))
+
+    def _window_bytes(self, group: str, window: int) -> int:
         entries = read_json(self.folder / "shards.json")["groups"][group]
         sizes = [entry["size"] for entry in entries if not self._tar(entry["name"]).exists()]
-        self.remote.check_room(sum(sorted(sizes)[-window - 1 :]))
+        return sum(sorted(sizes)[-window - 1 :])
 
     def _read_spans(self, name: str) -> tuple[ShardIndex, np.ndarray]:
         """The index without its metadata, so that a thousand of them take 40 MB."""

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from scadapter.models.layers.palette import mean_palette, towards_palette
+from scadapter.models.layers.palette import towards_palette
 
 _RIDGE = 1e-4
 
 
-def transfer_colours(content: Tensor, style: Tensor) -> Tensor:
-    """`content` (3, H, W), with the mean and the covariance of the `style`'s RGB."""
-    return towards_palette(content[None], mean_palette([style]), 1.0, _RIDGE)[0]
+def transfer_colours(content: Tensor, palette: Tensor) -> Tensor:
+    """`content` (3, H, W), with the mean and the covariance of RGB that a style's `palette` holds."""
+    return towards_palette(content[None], palette, 1.0, _RIDGE)[0]

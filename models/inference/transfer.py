@@ -82,7 +82,7 @@ def sample_transfers(
             earlier = options.get("callback_on_step_end")
             options["callback_on_step_end"] = _masking(backbone, requests, earlier)
         pixels = start = torch.stack(list(map(first_picture, requests)))
-        if preset.control == "grey":  # The start's contrast is no longer the content's.
+        if preset.control in ("grey", "canny"):  # The start's contrast is no longer the content's.
             pixels = torch.stack([one.content.pixels for one in requests if one.content])
         denoise = preset.denoise * (omega if preset.denoise_follows_omega else 1)
         results = sample(

@@ -134,6 +134,8 @@ def plan_ablation(
         try:
             varied = change_recipe(recipe, change or {}, path.parent)
         except UserError as error:
+            if variants and name not in variants:
+                continue
             raise UserError(f"The variant {name} of {path}: {error}") from None
         for number in range(1 if varied.evaluate.baseline in WITHOUT_TRAINING else seeds):
             seed = {"adapter": {"seed": varied.training_seed + number}} if number else {}

@@ -40,7 +40,7 @@ def score_folder(
 
     scores = GridScorer(
         metrics or DEFAULT_METRICS, size, DistributedContext().device, export
-    ).score(grid)
+    ).compare(grid)
     write_json(out, scores)
     return scores
 
@@ -49,6 +49,7 @@ def describe_scores(scores: dict[str, Any]) -> str:
     lines = [next(iter(scores.values()))["protocol"]]
     for name, one in scores.items():
         shown = f"{figure(one['value']):>8}   {interval(one['interval'])}".rstrip()
+        shown += f"   (colour transfer: {figure(one['colour_transfer'])})"
         lines.append(
             f"{name:<10}" + (shown if one["n"] else f"not computed. {one['not_computed']}")
         )

@@ -21,7 +21,9 @@ from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.imaging.results import ResultGrid
 from scadapter.data.seeds import derive_seed
 from scadapter.data.storage.files import write_bytes
+from scadapter.models.baselines.colour_transfer import transfer_colours
 from scadapter.models.diffusion.adapters import ImageFeatures
+from scadapter.models.layers.palette import mean_palette
 from scadapter.models.loading.weight_files import file_digest
 from scadapter.models.metrics import catalogue
 from scadapter.models.metrics.scorers import ImageScorer
@@ -29,6 +31,8 @@ from scadapter.pipelines.evaluation.scores import Score, bootstrap, not_computed
 from scadapter.pipelines.runtime import stopping
 
 _BATCH_PIXELS = 2**20
+type Files = list[list[Path]]  # One content's results, in batches.
+type Palettes = list[list[Tensor]]  # The styles', in the same batches. Empty if results are read.
 
 
 @dataclass
@@ -65,12 +69,18 @@ class GridScorer:
         for scorer in self.scorers:
             scorer.eval().to(self.device).to(memory_format=torch.channels_last)
 
-    def score(self, grid: ResultGrid, name: str = "") -> dict[str, Score]:
+    def compare(self, grid: ResultGrid, name: str = "") -> dict[str, Score]:
+        """The scores, each with that of plain colour transfer on the same pairs."""
+        ours, plain = self.score(grid, name), self.score(grid, name, recolour=True)
+        return {key: ours[key] | {"colour_transfer": plain[key]["value"]} for key in ours}
+
+    def score(self, grid: ResultGrid, name: str = "", recolour: bool = False) -> dict[str, Score]:
+        """With `recolour`, each content in each style's palette stands in for the results."""
         rows, columns = len(grid.contents), len(grid.styles)
         protocol = f"{name}{': ' * bool(name)}{rows} contents x {columns} styles at {self.size} px"
         # On recent GPUs, convolutions would otherwise keep only 10 bits.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            results, styles = self._extract(grid)
+            results, styles = self._extract(grid, recolour)
         scores = {}
         for key in self.metrics:
             metric, reason = find_metric(key), self.reasons.get(key)
@@ -83,24 +93,25 @@ class GridScorer:
                 scores[key] = taken | {"better": metric.better}
         return scores
 
-    def _extract(self, grid: ResultGrid) -> tuple[ImageFeatures, ImageFeatures]:
+    def _extract(self, grid: ResultGrid, recolour: bool) -> tuple[ImageFeatures, ImageFeatures]:
         """The scorers' features of the results (contents, styles, ...), and of the styles."""
         groups = in_batches(range(len(grid.styles)), max(1, min(64, _BATCH_PIXELS // self.size**2)))
         results: dict[str, list[Tensor]] = defaultdict(list)
         styles: dict[str, list[Tensor]] = defaultdict(list)
         total = len(grid.contents) * len(grid.styles)
         with tqdm(total=total, desc="scoring", unit=" images", disable=None, leave=False) as bar:
-            style_features = [
-                self._features("style", self._read(grid.styles[n] for n in g)) for g in groups
-            ]
+            style_features, palettes = [], []
+            for group in groups:
+                pixels = self._read(grid.styles[n] for n in group)
+                style_features.append(self._features("style", pixels))
+                if recolour:
+                    palettes.append([mean_palette([style]) for style in pixels.cpu()])
             for scorer, *features in zip(self.scorers, *style_features, strict=True):
                 scorer.compare_with(features)
             for path, row in zip(grid.contents, grid.results, strict=True):
                 stopping.check()
-                _collect(
-                    results,
-                    self._cached_row(path, [[row[n] for n in g] for g in groups], style_features),
-                )
+                files = [[row[n] for n in group] for group in groups]
+                _collect(results, self._cached_row(path, files, style_features, palettes))
                 bar.update(len(row))
         for features in style_features:
             for style in features:
@@ -112,23 +123,28 @@ class GridScorer:
         )
 
     def _cached_row(
-        self, content: Path, groups: list[list[Path]], styles: list[list[ImageFeatures]]
+        self, content: Path, groups: Files, styles: list[list[ImageFeatures]], palettes: Palettes
     ) -> ImageFeatures:
         if not self.notes:
-            return self._extract_row(content, groups, styles)
+            return self._extract_row(content, groups, styles, palettes)
         times = [(str(path), path.stat().st_mtime_ns) for group in groups for path in group]
-        note = self.notes / f"{derive_seed(list(self.hashes), self.size, times):x}.safetensors"
+        name = derive_seed(list(self.hashes), self.size, times, bool(palettes))
+        note = self.notes / f"{name:x}.safetensors"
         if not note.exists():
-            write_bytes(note, save(self._extract_row(content, groups, styles)))
+            write_bytes(note, save(self._extract_row(content, groups, styles, palettes)))
         return load(note.read_bytes())
 
     def _extract_row(
-        self, path: Path, groups: list[list[Path]], styles: list[list[ImageFeatures]]
+        self, path: Path, groups: Files, styles: list[list[ImageFeatures]], palettes: Palettes
     ) -> ImageFeatures:
-        contents = self._features("content", self._read([path]))
+        original = self._read([path])
+        contents = self._features("content", original)
         parts: dict[str, list[Tensor]] = defaultdict(list)
-        for group, features in zip(groups, styles, strict=True):
-            pixels = self._read(group)
+        for number, (group, features) in enumerate(zip(groups, styles, strict=True)):
+            if palettes:
+                pixels = torch.stack([transfer_colours(original[0], p) for p in palettes[number]])
+            else:
+                pixels = self._read(group)
             for scorer, content, style in zip(self.scorers, contents, features, strict=True):
                 _collect(parts, scorer.result(pixels, content, style))
         return {key: torch.cat(values) for key, values in parts.items()}

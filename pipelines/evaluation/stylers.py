@@ -13,6 +13,7 @@ from scadapter.models.baselines.styleid import Inversion, StyleID
 from scadapter.models.inference.input_images import InputImage
 from scadapter.models.inference.pipeline import SCAdapterPipeline, load_pipeline
 from scadapter.models.inference.transfer import latent_adain
+from scadapter.models.layers.palette import mean_palette
 from scadapter.pipelines.runtime.context import Context
 
 Styler = Callable[
@@ -53,7 +54,8 @@ def make_styler(context: Context, pipe: SCAdapterPipeline) -> Styler:
 
 
 def colour_transfer(content: InputImage, styles: Sequence[InputImage], _: int) -> list[Image.Image]:
-    return [to_image(transfer_colours(content.pixels, style.pixels)) for style in styles]
+    palettes = (mean_palette([style.pixels]) for style in styles)
+    return [to_image(transfer_colours(content.pixels, palette)) for palette in palettes]
 
 
 class _StyleIDStyler:

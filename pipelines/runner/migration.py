@@ -62,6 +62,8 @@ def migrate_settings(folder: Path, recipe: Recipe, wanted: dict[str, Any]) -> di
     """The settings that a stage's `folder` records, as they compare with the `wanted` ones."""
     record, now, changed = read_record(folder / SETTINGS), recipe.flat(), recipe.flat(False)
     stored = {k: v for k, v in record["settings"].items() if k in wanted or k not in now}
+    if "evaluate.metrics" in wanted:  # Version 1 left it out while it had its default.
+        stored.setdefault("evaluate.metrics", _METRICS)
     # A setting that did not exist yet had its default. A new style or preset is still a change.
     entries = {tuple(key.split(".")[:2]) for key in stored}
     for key in wanted.keys() - stored.keys() - changed.keys():

@@ -151,5 +151,6 @@ def _shown(settings: dict[str, Any], key: str) -> str:
 
 def _has_work(folder: Path) -> bool:
     return any(
-        path.name not in _NOT_WORK and not path.name.startswith(".") for path in folder.iterdir()
+        path.name not in _NOT_WORK and not path.name.startswith((".", "source-"))  # Further plans.
+        for path in folder.iterdir()
     )

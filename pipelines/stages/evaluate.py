@@ -1,6 +1,5 @@
 """Make each protocol's pictures with the export, score them, and report."""
 
-import copy
 import functools
 import logging
 from typing import Any
@@ -24,17 +23,11 @@ from scadapter.pipelines.evaluation.protocols import (
 from scadapter.pipelines.evaluation.scores import Score
 from scadapter.pipelines.evaluation.scoring import GridScorer
 from scadapter.pipelines.evaluation.split import refuse_trained_protocols
-from scadapter.pipelines.evaluation.stylers import (
-    Styler,
-    colour_transfer,
-    make_styler,
-    run_pipeline,
-)
+from scadapter.pipelines.evaluation.stylers import make_styler, run_pipeline
 from scadapter.pipelines.evaluation.timing import time_styler
 from scadapter.pipelines.reporting.charts import plot_clusters
 from scadapter.pipelines.reporting.model_card import model_card
 from scadapter.pipelines.reporting.report import draw_sheets, write_report
-from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.run_files import MANIFEST
 
@@ -54,14 +47,10 @@ def work(context: Context) -> None:
 
     for protocol, row in context.pending(units, is_done, "contents"):
         seed = derive_seed(context.recipe.training_seed, "evaluate", protocol.seed_name(row))
-        _draw(styler(), protocol, row, seed)
-
-
-def _draw(styler: Styler, protocol: EvaluationProtocol, row: int, seed: int) -> None:
-    results = styler(protocol.content(row), protocol.references(row), seed)
-    for path, image in zip(protocol.paths(row), results, strict=True):
-        with atomic(path) as partial:
-            image.save(partial)
+        results = styler()(protocol.content(row), protocol.references(row), seed)
+        for path, image in zip(protocol.paths(row), results, strict=True):
+            with atomic(path) as partial:
+                image.save(partial)
 
 
 def finish(context: Context) -> dict[str, Any]:
@@ -97,25 +86,9 @@ def _score_folders(
         recipe.evaluate.metrics, size, device, context.run / "export", context.folder / _NOTES
     )
     for protocol in protocols:
-        taken = scorer.score(protocol.grid, protocol.name)
-        if not recipe.evaluate.baseline:
-            for metric, plain in _score_colour_transfer(context, protocol, scorer).items():
-                taken[metric]["colour_transfer"] = plain["value"]
+        taken = scorer.compare(protocol.grid, protocol.name)
         scores |= {f"{protocol.name}/{metric}": one for metric, one in taken.items()}
     return scores
-
-
-def _score_colour_transfer(
-    context: Context, protocol: FolderPairs, scorer: GridScorer
-) -> dict[str, Score]:
-    """The same protocol by plain colour transfer. Its pictures are kept only until it is scored."""
-    plain, folder = copy.copy(protocol), context.folder / _NOTES / protocol.name
-    results = [[folder / path.name for path in row] for row in protocol.grid.results]
-    plain.grid = protocol.grid._replace(results=results)
-    for row in stopping.checked(range(len(results))):
-        if not results[row][-1].exists():
-            _draw(colour_transfer, plain, row, 0)
-    return scorer.score(plain.grid)
 
 
 def _score_clusters(context: Context, pipe: SCAdapterPipeline) -> dict[str, Score]:

@@ -138,3 +138,13 @@ def test_a_migration_that_is_stopped_goes_on_to_the_same_weights(tmp_path, monke
     assert read_json(run / "curate/settings.json")["version"] == 1
     go_on(run, "--until=adapter")
     assert weight_gap(run, straight) == 0
+
+
+def test_a_finished_evaluation_whose_record_leaves_out_the_default_metrics_is_kept(tmp_path):
+    run = stored("smoke", tmp_path)
+    go_on(run)
+    path = run / "evaluate/settings.json"
+    record = read_json(path) | {"version": 1}
+    del record["settings"]["evaluate.metrics"]
+    path.write_text(json.dumps(record))
+    assert "evaluate: finished earlier" in go_on(run)

@@ -21,7 +21,7 @@ from scadapter.data.datasets.triplets import (
     TripletDataset,
 )
 from scadapter.data.seeds import derive_rng
-from scadapter.data.storage.shards import HELD_OUT
+from scadapter.data.storage.shards import HELD_OUT, TRAIN
 from scadapter.models.diffusion.backbone import ControlInput
 from scadapter.models.diffusion.noising import NoisedBatch
 from scadapter.models.diffusion.sampling import make_control_images
@@ -83,6 +83,9 @@ class SCAdapterModule(MethodModule):
             *(Dropout.in_training(settings), recipe.style_words, backbone.tokenize),
             _control_reader(context) if settings.controlnet else None,
         )
+        if settings.controlnet and settings.features == "cached":  # It reads the pixels too.
+            window = settings.shuffle_window * len(recipe.curate.weights)
+            images.shards.check_window(TRAIN, window, context.shards("curate"))
         withheld = read_withheld(context.folder).images["curate"]
         self.schedule = Schedule(
             *(images.shards, withheld, renderings, context.buckets, settings),

@@ -17,6 +17,7 @@ from scadapter.configs.triplets import ORIGINAL, READY_MADE
 from scadapter.data.datasets.captions import subject
 from scadapter.data.imaging.copies import perceptual_hash
 from scadapter.data.imaging.images import BadSampleError, decode_image, to_jpeg
+from scadapter.data.seeds import derive_seed
 from scadapter.data.sources.entries import MAX_CAPTION, key_number, key_text
 from scadapter.data.sources.triplets import TripletFiles, list_triplets
 from scadapter.data.storage.files import write_csv, write_json
@@ -41,6 +42,12 @@ class _Unit(NamedTuple):
         contents, targets = (f"{self.group}-{s}-{self.number:04d}" for s in (ORIGINAL, READY_MADE))
         return contents, references_of(targets), targets
 
+    def signature(self, folder: Path) -> int:
+        """It changes with the unit's triplets, and with the size or time of any of their files."""
+        paths = [folder / name for name in sorted({*one[:3] for one in self.triplets})]
+        stats = (path.stat() for path in paths if path.exists())
+        return derive_seed(self.triplets, [(one.st_size, one.st_mtime_ns) for one in stats])
+
 
 def work(context: Context) -> None:
     shards, (folder, units) = context.shards(), _plan(context)
@@ -51,7 +58,14 @@ def work(context: Context) -> None:
         except BadSampleError as error:
             return str(error)
 
-    for unit in context.pending(units, lambda u: all(map(shards.is_written, u.shards)), "shards"):
+    def is_done(unit: _Unit) -> bool:
+        written = all(map(shards.is_written, unit.shards))
+        return written and shards.read_index(unit.shards[2]).notes["files"] == unit.signature(
+            folder
+        )
+
+    for unit in context.pending(units, is_done, "shards"):
+        signature = unit.signature(folder)
         with ThreadPoolExecutor(context.dist.cores) as pool:
             results = list(stopping.checked(pool.map(convert, unit.triplets)))
         made = [one for one in results if not isinstance(one, str)]
@@ -60,7 +74,7 @@ def work(context: Context) -> None:
         contents, references, targets = unit.shards
         shards.write(contents, {one[0].meta["key"]: one[0] for one in made}.values())
         shards.write(references, (one[1] for one in made))
-        shards.write(targets, (one[2] for one in made), {"skipped": skipped})
+        shards.write(targets, (one[2] for one in made), {"skipped": skipped, "files": signature})
 
 
 def finish(context: Context) -> dict[str, Any]:

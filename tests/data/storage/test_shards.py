@@ -87,6 +87,8 @@ def test_a_cache_too_small_for_the_window_is_refused(remote):
     remote.check_window("train", 1)
     with pytest.raises(UserError, match="Raise storage"):
         remote.check_window("train", 2)
+    with pytest.raises(UserError, match="Raise storage"):
+        remote.check_window("train", 1, remote)
 
 
 def test_runs_may_share_storage_and_remember_where_it_is(tmp_path):

@@ -12,6 +12,7 @@ from scadapter.models.baselines.colour_transfer import transfer_colours
 from scadapter.models.baselines.ip_adapter import IPAdapter
 from scadapter.models.diffusion.backbone import load_backbone
 from scadapter.models.layers.adain import adain, channel_statistics
+from scadapter.models.layers.palette import mean_palette
 from scadapter.models.scadapter.adapter import Condition
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.standins import DEMO
@@ -86,6 +87,6 @@ def test_styleid_rebuilds_a_content_that_is_its_own_style_and_darkens_it_for_a_d
 
 def test_colour_transfer_gives_the_styles_mean_and_covariance():
     content, style = to_tensor(picture(1)), 0.3 + 0.3 * to_tensor(picture(2))
-    ours, theirs = transfer_colours(content, style).flatten(1), style.flatten(1)
+    ours, theirs = transfer_colours(content, mean_palette([style])).flatten(1), style.flatten(1)
     torch.testing.assert_close(ours.mean(1), theirs.mean(1))
     torch.testing.assert_close(ours.cov(), theirs.cov(), atol=2e-6, rtol=0)

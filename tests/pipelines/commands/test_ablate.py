@@ -93,3 +93,9 @@ def test_a_variant_that_is_edited_borrows_what_it_used_to_make(copied, tmp_path)
     plan.write_text("mine: {evaluate: {baseline: copy}}")
     ablate(copied, "--seeds=1", f"--plan={plan}", "--discard-stale")
     assert (copied / "ablation/mine/seed-0/extractor").resolve() == copied / "extractor"
+
+
+def test_a_variant_that_does_not_fit_the_recipe_matters_only_if_it_is_chosen(tmp_path):
+    given = "ablate", "demo-long", "--out", tmp_path, "--dry-run"
+    assert cli(*given, "--variants=no-kvs")[0] == 0
+    assert "The variant plus-no-teacher" in cli(*given, "--variants=plus-no-teacher")[1]

@@ -186,4 +186,5 @@ def test_a_protocols_scores_have_those_of_the_colour_transfer_baseline_beside_th
     assert "plain colour transfer" in (tmp_path / "run/report.html").read_text()
     run(tmp_path / "run", *given, "evaluate.baseline=colour-transfer", "--discard-stale")
     plain = read_json(tmp_path / "run/evaluate/metrics.json")["artistic/ssim"]
-    assert ours["colour_transfer"] == plain["value"] != ours["value"]
+    assert ours["colour_transfer"] == pytest.approx(plain["value"], abs=2e-3)  # Those had 8 bits.
+    assert abs(ours["value"] - plain["value"]) > 0.05

@@ -127,6 +127,19 @@ def test_blends_masks_and_omega_work_with_the_descriptor(plus, monkeypatch):
     assert depths == [0, 0.5, 1]
 
 
+@pytest.mark.parametrize("control", ["canny", "grey"])
+def test_the_controlnet_reads_the_content_and_not_the_recoloured_start(plus, control, monkeypatch):
+    pipe, given = SCAdapterPipeline.from_pretrained(plus / "export"), []
+    monkeypatch.setattr(
+        transfer, "sample", lambda *a, **k: given.append((a[2], k["start"])) or a[2]
+    )
+    content = pipe.prepare(picture(0))
+    pipe(content, picture(1), control=control)
+    ((seen, start),) = given
+    assert torch.equal(seen[0], content.pixels)
+    assert not torch.equal(seen, start)
+
+
 def test_live_features_train_the_same_weights(plus, tmp_path):
     out = shutil.copytree(
         plus, tmp_path / "run", ignore=shutil.ignore_patterns("adapter", "e[xv][pa]*")

@@ -99,7 +99,30 @@ def test_no_triplet_with_a_protocols_image_is_trained_on(source, tmp_path):
     assert "trained on 1 of its protocols' images" in refused(tmp_path / "late", *given, *protocol)
 
 
-def test_triplets_that_mostly_fail_stop_the_run_and_are_read_again(source, tmp_path):
+def test_after_a_repair_only_the_shards_of_the_repaired_triplets_are_made_again(source, tmp_path):
+    out, damaged = tmp_path / "run", [source / row[2] for row in ROWS[:3]]
+    given = f"triplets.source={source}", "--until=triplets", "triplets.shard_size=3"
+    given += ("curate.max_failure_rate=0",)
+    for path in damaged:
+        path.write_text("damaged")
+    assert "Fix those" in refused(out, *given)
+    before = {path: path.stat().st_mtime_ns for path in out.glob("triplets/*.tar")}
+    for path in damaged:
+        PHOTOS[0].save(path)
+    run(out, *given)
+    assert read_counts(out, "triplets") == {"ready_made": 21, "held_out": 3, "skipped": {}}
+    assert sum(path.stat().st_mtime_ns != time for path, time in before.items()) == 3 < len(before)
+
+
+def test_a_target_may_name_one_of_two_files_that_share_a_stem(tmp_path):
+    names = "content/cat.png", "style/x.jpg", "out/cat.png&&x.jpg.png"
+    for name in (*names, "content/cat.jpg", "out/a&&b/preview.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert list_triplets(str(tmp_path))[1] == [(*names, "")]
+
+
+def test_triplets_that_mostly_fail_stop_the_run(source, tmp_path):
     given = f"triplets.source={source}", "--until=triplets"
     for _, _, target in ROWS:
         PHOTOS[0].resize((96, 48)).save(source / target)
