@@ -8,5 +8,5 @@ _RIDGE = 1e-4
 
 
 def transfer_colours(content: Tensor, palette: Tensor) -> Tensor:
-    """`content` (3, H, W), with the mean and the covariance of RGB that a style's `palette` holds."""
+    """`content` (3, H, W), with the mean and covariance of a style's `palette`."""
     return towards_palette(content[None], palette, 1.0, _RIDGE)[0]

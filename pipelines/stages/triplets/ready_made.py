@@ -59,8 +59,9 @@ def work(context: Context) -> None:
             return str(error)
 
     def is_done(unit: _Unit) -> bool:
-        written = all(map(shards.is_written, unit.shards))
-        return written and shards.read_index(unit.shards[2]).notes["files"] == unit.signature(
+        if not all(map(shards.is_written, unit.shards)):
+            return False
+        return shards.read_index(unit.shards[2]).notes["files"] == unit.signature(
             folder
         )
 
