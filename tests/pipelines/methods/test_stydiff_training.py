@@ -235,7 +235,7 @@ def test_scoring_goes_on_from_the_content_at_which_it_was_stopped(stydiff, tmp_p
     monkeypatch.setattr(GridScorer, "_extract_row", signalling)
     assert cli("run", RECIPE, "--out", folder, runs.QUIET)[0] == stopping.EXIT_CODE
     run(folder)
-    assert len(looked) == len(set(looked)) == 2
+    assert len(looked) == 2 * len(set(looked)) == 4  # Once more each, for colour transfer.
     ours, straight = (
         read_json(f / "evaluate/metrics.json")["test/ssim"] for f in (folder, stydiff)
     )
