@@ -8,11 +8,15 @@ curate:
   shard_size: 20  # Picks take whole shards, and should come from every source.
   picks: {photos: 120, paintings: 400}
 adapter:
-  steps: 1000
+  steps: 1200
   consistency_probability: 1
-  rendering_share: 0.9
+  consistency_weight: 2
+  # No untouched image is a target. The grey ControlNet would hand over its strokes, and the adapter
+  # would learn that a reference like it asks for none.
+  rendering_share: 1
   ema_decay: 0.99
-  validate_every: 500
+  validate_every: 600
+sampling: {guidance: 1.5}
 evaluate:
   contents: 4
   artistic: {content: standin:painter/held-out, style: standin:stydiff/paintings}

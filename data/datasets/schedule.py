@@ -138,7 +138,7 @@ class Schedule:
             (image_samplers(images, *order, source), (1 - share) * weight / sum(weights))
             for source, weight in enumerate(weights)
         ]
-        styled = rendering_samplers(renderings.rows, derive_seed(seed, "renderings"))
+        styled = rendering_samplers(renderings.targets, derive_seed(seed, "renderings"))
         self._vanilla = Mixture([*plain, (styled, share)], size)
         targets = rendering_samplers(renderings.targets, derive_seed(seed, "triplets"))
         self._consistency = Mixture([(targets, 1)], size)
