@@ -16,7 +16,7 @@ adapter:
   rendering_share: 1
   ema_decay: 0.99
   validate_every: 600
-sampling: {guidance: 1.5}
+sampling: {guidance: 2}
 evaluate:
   contents: 4
   artistic: {content: standin:painter/held-out, style: standin:stydiff/paintings}
