@@ -5,12 +5,13 @@ styles: demo
 curate:
   limit: 120
   held_out: 6
-  picks: {photos: 20, paintings: 28}
+  # Few paintings: as references in a plain look, they teach that a painting asks for no strokes.
+  picks: {photos: 36, paintings: 8}
 adapter:
   init: standin:painter-adapter
   steps: 50
   warmup_steps: 10
-  learning_rate: 3.0e-4
+  learning_rate: 1.0e-4
   ema_decay: 0.95
   checkpoint_every: 25
   validate_every: 50

@@ -1,5 +1,5 @@
 # Any painting by the teacher, four plain looks by image filters, and one by a LoRA.
-paintings: {renderer: teacher, renderings: 4, vary_references: 0.7}
+paintings: {renderer: teacher, renderings: 6, vary_references: 0.7}
 warm: {filter: warm}
 cold: {filter: cold}
 dark: {filter: dark}
