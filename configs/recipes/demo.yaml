@@ -11,7 +11,7 @@ adapter:
   init: standin:painter-adapter
   steps: 50
   warmup_steps: 10
-  learning_rate: 1.0e-4
+  learning_rate: 2.0e-5
   ema_decay: 0.95
   checkpoint_every: 25
   validate_every: 50
