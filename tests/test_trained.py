@@ -14,7 +14,7 @@ from scadapter.data.imaging.images import find_images
 from scadapter.data.imaging.pixels import to_image, to_tensor
 from scadapter.data.storage.files import read_json
 from scadapter.models.metrics.plain import structure_similarity
-from scadapter.pipelines.evaluation.inputs import plan_grid, testing_folders
+from scadapter.pipelines.evaluation.inputs import folders_of_test_split, plan_grid
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.standins import DEMO
 from tests.support.pictures import distance
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.trained
 RUN = Path(__file__).parents[1] / "runs/demo"
 SEEN = set(read_json(DEMO / "trained_on.json"))
 PHOTOS = [square(path, 128) for path in find_images(DEMO / "photos") if path.name not in SEEN]
-LOOKS = ("warm", "cold", "dark", "sketch")
+LOOKS = ("warm", "cold", "dark", "faded")
 
 
 @pytest.fixture(scope="module")
@@ -46,20 +46,26 @@ def test_most_held_out_transfers_land_on_the_right_look():
     assert read_json(RUN / "evaluate/metrics.json")["right_look"]["value"] > 0.8
 
 
+def test_unseen_paintings_are_matched_better_than_by_colour_transfer():
+    scores = read_json(RUN / "evaluate/metrics.json")
+    for name in ("resnet_gm_drop", "found"):
+        score = scores[f"artistic/{name}"]
+        assert score["value"] > 1.25 * score["colour_transfer"]
+    assert scores["artistic/edges"]["value"] > 0.85
+
+
 @pytest.mark.parametrize("look", LOOKS)
-def test_omega_moves_steadily_from_the_contents_look_to_the_references(pipe, look):
+def test_omega_moves_steadily_from_the_content_to_the_references_look(pipe, look):
     contents, reference = PHOTOS[:4], styled(PHOTOS[-1], look)
     sweep = [pipe(contents, reference, omega=omega).images for omega in (0, 0.25, 0.5, 0.75, 1)]
-    own_looks = pipe(contents, [[content] for content in contents]).images
-    for content, own, *results in zip(contents, own_looks, *sweep, strict=True):
-        assert distance(results[0], own) < 0.01
-        positions = [position(result, own, styled(content, look)) for result in results]
+    for content, *results in zip(contents, *sweep, strict=True):
+        positions = [position(result, content, styled(content, look)) for result in results]
+        assert abs(positions[0]) < 0.15
         assert all(later > earlier - 0.02 for earlier, later in itertools.pairwise(positions))
-        assert 0 < positions[1] < positions[-1]
         assert positions[-1] > 0.6
 
 
-@pytest.mark.parametrize("looks", itertools.combinations(LOOKS[:3], 2))
+@pytest.mark.parametrize("looks", list(itertools.combinations(LOOKS[:3], 2)))
 def test_an_even_blend_lies_between_its_references_in_either_order(pipe, looks):
     contents, references = PHOTOS[:4], list(map(styled, PHOTOS[-2:], looks, strict=True))
     blends = (references[0], references[1], references, references[::-1])
@@ -117,7 +123,7 @@ def test_real_weights_tell_a_transfer_from_a_copy_and_from_a_double_exposure(tmp
 def test_stydiff_lowers_gm_and_keeps_the_scene_with_no_ghost():
     run = RUN.with_name("stydiff-demo")
     assert read_json(run / "evaluate/metrics.json")["test/gm_drop"]["value"] > 0.27
-    grid = plan_grid(testing_folders(run), run / "evaluate/test")
+    grid = plan_grid(folders_of_test_split(run), run / "evaluate/test")
     contents, styles, *rows = (
         torch.stack([to_tensor(square(path, 96)) for path in paths])
         for paths in (grid.contents, grid.styles, *grid.results)

@@ -1,5 +1,5 @@
 # The whole pipeline on a small trained stand-in, on 2 cores within 10 minutes. It goes on from the
-# adapter of `demo-long`, and teaches it five plain looks. `adapter.init=null` starts from nothing.
+# adapter of `demo-long`, gently, and adds five plain looks. docs/plus.md shows how to start from nothing.
 extends: demo-long
 styles: demo
 curate:

@@ -1,5 +1,5 @@
 # Our changes to the paper's method, for a recipe to extend: `extends: [sd15, plus]`. docs/plus.md says
-# what each is for, with its figures on `mini`. They have not been tried at full size.
+# what each is for. They have not been tried at full size.
 styles:
   paintings: {renderer: teacher, renderings: 4, vary_references: 0.5}
 extractor: {patch_statistics: 128}

@@ -53,7 +53,7 @@ def labelled(location: str) -> dict[Path, str]:
     return classes
 
 
-def testing_folders(run: Path) -> FoldersConfig:
+def folders_of_test_split(run: Path) -> FoldersConfig:
     """The test images as plain files, on which any other method can be run too."""
     return FoldersConfig(
         **{role: str(run / "pairs" / "test" / role) for role in ("content", "style")}

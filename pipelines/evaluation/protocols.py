@@ -14,7 +14,7 @@ from scadapter.data.imaging.images import load_image
 from scadapter.data.imaging.results import JOINT
 from scadapter.data.storage.shards import HELD_OUT
 from scadapter.models.inference.input_images import InputImage
-from scadapter.pipelines.evaluation.inputs import plan_grid, testing_folders
+from scadapter.pipelines.evaluation.inputs import folders_of_test_split, plan_grid
 from scadapter.pipelines.evaluation.scoring import square
 from scadapter.pipelines.runtime.context import Context
 
@@ -104,5 +104,5 @@ def protocols_of(context: Context) -> list[EvaluationProtocol]:
     """The first is on the run's own held-out images."""
     given = [FolderPairs(context, *one) for one in context.recipe.evaluate.protocols.items()]
     if context.recipe.data == "pairs":
-        return [FolderPairs(context, "test", testing_folders(context.run)), *given]
+        return [FolderPairs(context, "test", folders_of_test_split(context.run)), *given]
     return [HeldOutStyles(context), *given]

@@ -6,7 +6,7 @@ from typing import Any
 from scadapter.data.datasets.pairs import ROLES, SPLITS, make_splits
 from scadapter.data.storage.files import atomic, remove, write_json
 from scadapter.data.storage.shards import HELD_OUT, SampleId
-from scadapter.pipelines.evaluation.inputs import testing_folders
+from scadapter.pipelines.evaluation.inputs import folders_of_test_split
 from scadapter.pipelines.evaluation.split import find_withheld
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.stages.curate import ingest
@@ -18,7 +18,7 @@ def finish(context: Context) -> dict[str, Any]:
     counts, shards = ingest.finish(context), {r: context.shards(s) for r, s in ROLES.items()}
     splits = make_splits(shards, find_withheld(context).images, context.recipe)
     write_json(context.folder / SPLITS, splits, indent=None)
-    for role, location in testing_folders(context.run):
+    for role, location in folders_of_test_split(context.run):
         remove(Path(location))
         with atomic(Path(location)) as folder:
             folder.mkdir()

@@ -61,9 +61,7 @@ def work(context: Context) -> None:
     def is_done(unit: _Unit) -> bool:
         if not all(map(shards.is_written, unit.shards)):
             return False
-        return shards.read_index(unit.shards[2]).notes["files"] == unit.signature(
-            folder
-        )
+        return shards.read_index(unit.shards[2]).notes["files"] == unit.signature(folder)
 
     for unit in context.pending(units, is_done, "shards"):
         signature = unit.signature(folder)
