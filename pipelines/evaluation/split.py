@@ -155,7 +155,7 @@ def _copies_among_triplets(shards: Shards, hashes: list[str]) -> list[_Copy]:
     samples = shards.scan(shards.catalogue(RENDERINGS))
     rows = [(one.shard, meta["key"], phash) for one, meta in samples for phash in meta["hashes"]]
     matches = find_matches(as_array(row[2] for row in rows), as_array(hashes)).tolist()
-    return [_Copy(*rows[row][:2], number) for row, number in matches]
+    return [_Copy(rows[row][0], rows[row][1], number) for row, number in matches]
 
 
 def _copies_in(shards: Shards, hashes: list[str]) -> list[_Copy]:

@@ -77,7 +77,8 @@ def work(context: Context) -> None:
 
 
 def finish(context: Context) -> dict[str, Any]:
-    shards, units, names = context.shards(), _plan(context)[1], defaultdict(list)
+    shards, units = context.shards(), _plan(context)[1]
+    names: dict[str, list[str]] = defaultdict(list)
     skipped: list[tuple[str, str]] = []
     for unit in units:
         contents, references, targets = unit.shards
