@@ -112,6 +112,6 @@ def test_a_damaged_newer_or_wrong_folder_is_named(copied):
     (export / "adapter.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match="Cannot load"):
         SCAdapterPipeline.from_pretrained(export)
-    (export / "config.json").write_text(json.dumps({"version": 3}))
-    with pytest.raises(UserError, match="format version 3"):
+    (export / "config.json").write_text(json.dumps({"version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
         SCAdapterPipeline.from_pretrained(export)

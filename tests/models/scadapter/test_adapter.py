@@ -164,7 +164,7 @@ def test_features_times_the_projector_are_open_clips_embedding(vision, tmp_path)
     model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{tmp_path / 'clip'}")
     image, clip = picture(size=(96, 64)), load_clip(str(tmp_path / "clip"))
     features = clip.features(to_tensor(image)[None])
-    for ours, seen in zip(features, (image, image.convert("L")), strict=True):
+    for ours, seen in zip(features[:2], (image, image.convert("L")), strict=True):
         theirs = model.eval().encode_image(preprocess(seen)[None])
         assert (ours @ clip.projector - theirs).norm() < 0.02 * theirs.norm()
     assert (features.colour - features.grey).norm() > 0.05 * features.colour.norm()

@@ -17,11 +17,13 @@ def ablate(folder, *arguments):
     return output
 
 
-def test_no_variant_of_the_papers_recipe_repeats_a_stage_before_the_extractor(tmp_path):
-    ablation = plan_ablation(load_recipe("sd15"), tmp_path, None, [], 3)
+def test_only_the_variants_of_plus_repeat_a_stage_before_the_extractor(tmp_path):
+    everything = plan_ablation(load_recipe("sd15"), tmp_path, None, [], 3)
+    others = [trial.variant for trial in everything.trials if "plus" not in trial.variant]
+    ablation = plan_ablation(load_recipe("sd15"), tmp_path, None, others, 3)
     made = [stage.name for _, stages in ablation.work() for stage in stages]
     assert [made.count(stage) for stage in ("curate", "loras", "triplets", "encode")] == [1] * 4
-    assert (made.count("extractor"), made.count("adapter")) == (4, 30)
+    assert (made.count("extractor"), made.count("adapter")) == (4, 3 * 8)
     ten = next(trial.recipe for trial in ablation.trials if trial.variant == "ten-styles")
     assert len(set(ten.trained_styles)) == 10
 

@@ -246,18 +246,22 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(copied):
     assert all(score.keys() >= {"value", "n", "method"} for score in scores.values())
 
 
-def test_the_demos_backbone_never_saw_a_held_out_photo_and_all_are_credited(tmp_path):
+@pytest.mark.parametrize(("recipe", "count"), [("demo-long", 16), ("demo", 6)])
+def test_the_demos_backbone_never_saw_a_held_out_photo_and_all_are_credited(
+    recipe, count, tmp_path
+):
     run(
         tmp_path,
         "--only",
         "curate",
         "models.clip=standin:tiny-clip",
         "curate.picks.zero_shot=false",
-        recipe="demo",
+        recipe=recipe,
     )
     held_out = {record.meta["name"] for record in records(tmp_path, "curate", "heldout").values()}
     photos = {row["name"] for row in list_folder(DEMO / "photos")}
-    assert held_out == photos - set(read_json(DEMO / "trained_on.json"))
+    assert len(held_out) == count
+    assert held_out <= photos - set(read_json(DEMO / "trained_on.json"))
     assert photos == {
         line.partition(",")[0] for line in (DEMO / "credits.csv").read_text().splitlines()[1:]
     }
