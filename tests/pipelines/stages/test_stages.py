@@ -7,6 +7,7 @@ import shutil
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
