@@ -58,10 +58,14 @@ def test_unseen_paintings_are_matched_better_than_by_colour_transfer():
 def test_omega_moves_steadily_from_the_content_to_the_references_look(pipe, look):
     contents, reference = PHOTOS[:4], styled(PHOTOS[-1], look)
     sweep = [pipe(contents, reference, omega=omega).images for omega in (0, 0.25, 0.5, 0.75, 1)]
-    for content, *results in zip(contents, *sweep, strict=True):
+    own_looks = pipe(contents, [[content] for content in contents], omega=0).images
+    for content, own, *results in zip(contents, own_looks, *sweep, strict=True):
+        assert distance(results[0], own) < 0.01
+        assert position(results[1], own, styled(content, look)) > 0
         positions = [position(result, content, styled(content, look)) for result in results]
         assert abs(positions[0]) < 0.15
         assert all(later > earlier - 0.02 for earlier, later in itertools.pairwise(positions))
+        assert positions[1] < positions[-1]
         assert positions[-1] > 0.6
 
 

@@ -19,6 +19,13 @@ def ablate(folder, *arguments):
 
 def test_only_the_variants_of_plus_repeat_a_stage_before_the_extractor(tmp_path):
     everything = plan_ablation(load_recipe("sd15"), tmp_path, None, [], 3)
+    made = [stage.name for _, stages in everything.work() for stage in stages]
+    assert [made.count(stage) for stage in ("curate", "loras", "triplets", "encode")] == [
+        1,
+        2,
+        2,
+        4,
+    ]
     others = [trial.variant for trial in everything.trials if "plus" not in trial.variant]
     ablation = plan_ablation(load_recipe("sd15"), tmp_path, None, others, 3)
     made = [stage.name for _, stages in ablation.work() for stage in stages]

@@ -78,7 +78,7 @@ def test_a_metric_without_its_weights_is_not_computed_and_says_why(folders, tmp_
     )
     assert "art_inception" in scores["artfid"]["not_computed"]
     assert "--adapter" in scores["cs"]["not_computed"]
-    assert output.count("not computed") == len(scores) - 2
+    assert output.count("not computed") == 13
 
 
 def test_files_are_paired_by_name_and_a_missing_or_extra_one_is_an_error(folders, tmp_path):
