@@ -24,10 +24,10 @@ from scadapter.pipelines.runner.execution import Job, execute
 from scadapter.pipelines.runner.planning import select_stages
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.distributed import DistributedContext
+from scadapter.pipelines.runtime.run_files import read_metrics
 from scadapter.pipelines.runtime.stage_outputs import STYLE_VERSION
 from scadapter.pipelines.stages import adapter, encode, extractor, triplets
 from scadapter.pipelines.standins import DEMO
-from scadapter.pipelines.training.metrics_logger import read_metrics
 
 PHOTOS = find_images(DEMO / "photos")
 CAPTION = "The image shows an animal standing on green grass in front of some trees and a blue sky."

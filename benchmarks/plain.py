@@ -18,7 +18,7 @@ from scadapter.configs.recipe import Recipe
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.models.diffusion.sampling import make_control_images
 from scadapter.models.loading import hub
-from scadapter.pipelines.commands.estimates import PLAIN_EPOCHS, PLAIN_STEPS
+from scadapter.pipelines.estimates.operations import PLAIN_EPOCHS, PLAIN_STEPS
 
 
 def write_ip_adapter(path: Path, unet: Any, embedding: int, scale: float = 0.02) -> Path:

@@ -11,7 +11,7 @@ from scadapter.commands import set_up_logging
 from scadapter.configs.loading import change_recipe, load_recipe
 from scadapter.configs.recipe import Recipe
 from scadapter.data.storage.shards import HELD_OUT
-from scadapter.pipelines.commands.estimates import PLAIN_STEPS
+from scadapter.pipelines.estimates.operations import PLAIN_STEPS
 from scadapter.pipelines.evaluation.protocols import FolderPairs
 from scadapter.pipelines.evaluation.scoring import GridScorer
 from scadapter.pipelines.evaluation.stylers import run_pipeline

@@ -15,34 +15,12 @@ from safetensors.torch import load_file, save_file
 
 from scadapter.configs.loading import load_recipe
 from scadapter.data.storage.files import write_json
+from scadapter.models.loading.architectures import KNOWN, TEXT, TEXT_2, UNET, VAE
 from scadapter.models.stydiff.vdvae import Architecture, Vdvae
 from scadapter.pipelines.standins.builders import save_open_clip, save_timm
 
 COMMIT = "0" * 40
-SDXL_UNET = {
-    "sample_size": 128,
-    "block_out_channels": (320, 640, 1280),
-    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-    "transformer_layers_per_block": (1, 2, 10),
-    "attention_head_dim": (5, 10, 20),
-    "cross_attention_dim": 2048,
-    "use_linear_projection": True,
-    "addition_embed_type": "text_time",
-    "addition_time_embed_dim": 256,
-    "projection_class_embeddings_input_dim": 2816,
-}
-UNETS: dict[str, dict[str, Any]] = {
-    "sd15": {"sample_size": 64, "cross_attention_dim": 768},
-    "sdxl": SDXL_UNET,
-}
 UNET_PARAMETERS = {"sd15": 859_520_964, "sdxl": 2_567_463_684}
-VAE = {
-    "block_out_channels": (128, 256, 512, 512),
-    "down_block_types": ("DownEncoderBlock2D",) * 4,
-    "up_block_types": ("UpDecoderBlock2D",) * 4,
-    "layers_per_block": 2,
-}
 LCM_LAYERS = (
     *("to_q", "to_k", "to_v", "to_out.0", "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2"),
     *(
@@ -64,17 +42,10 @@ def snapshot(cache: Path, name: Any) -> Path:
     return repository / "snapshots" / COMMIT
 
 
-def text_config(width: int, layers: int, activation: str) -> Any:
+def text_config(config: dict[str, Any]) -> Any:
     return transformers.CLIPTextConfig(
-        hidden_size=width,
-        intermediate_size=4 * width,
-        projection_dim=width,
-        num_hidden_layers=layers,
-        num_attention_heads=width // 64,
-        hidden_act=activation,
-        bos_token_id=0,  # Wrong, as on the hub.
-        eos_token_id=2,
-    )
+        **config, bos_token_id=0, eos_token_id=2
+    )  # Wrong, as on the hub.
 
 
 def write_tokenizer(folder: Path, padding: str) -> None:
@@ -115,7 +86,7 @@ def write_few_step_lora(unet: Any, folder: Path, scale: float = 0.01) -> None:
 
 def write_backbone(cache: Path, name: str) -> None:
     models, is_xl = load_recipe(name).models, name == "sdxl"
-    folder = snapshot(cache, models.backbone)
+    folder, configs = snapshot(cache, models.backbone), KNOWN[models.backbone].configs
     scheduler = "EulerDiscreteScheduler" if is_xl else "PNDMScheduler"
     index: dict[str, Any] = {
         "_class_name": "StableDiffusionXLPipeline" if is_xl else "StableDiffusionPipeline",
@@ -130,13 +101,13 @@ def write_backbone(cache: Path, name: str) -> None:
         index["force_zeros_for_empty_prompt"] = True
         index["text_encoder_2"] = ["transformers", "CLIPTextModelWithProjection"]
         index["tokenizer_2"] = index["tokenizer"]
-        second = transformers.CLIPTextModelWithProjection(text_config(1280, 32, "gelu"))
+        second = transformers.CLIPTextModelWithProjection(text_config(configs[TEXT_2]))
         second.bfloat16().save_pretrained(folder / "text_encoder_2")
         del second
         write_tokenizer(folder / "tokenizer_2", "!")
-        diffusers.AutoencoderKL(**VAE, scaling_factor=0.13025, force_upcast=False).save_pretrained(
-            snapshot(cache, models.vae)
-        )
+        diffusers.AutoencoderKL(
+            **configs[VAE], scaling_factor=0.13025, force_upcast=False
+        ).save_pretrained(snapshot(cache, models.vae))
     else:  # Listed, and never downloaded.
         index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
         index["feature_extractor"] = ["transformers", "CLIPImageProcessor"]
@@ -147,12 +118,12 @@ def write_backbone(cache: Path, name: str) -> None:
         folder / "scheduler/scheduler_config.json", {"_class_name": scheduler} | BETAS | steps
     )
     write_tokenizer(folder / "tokenizer", "<|endoftext|>")
-    first = transformers.CLIPTextModel(text_config(768, 12, "quick_gelu"))
+    first = transformers.CLIPTextModel(text_config(configs[TEXT]))
     first.save_pretrained(folder / "text_encoder")
     use_hub_key_names(folder / "text_encoder")
-    diffusers.AutoencoderKL(**VAE).save_pretrained(folder / "vae")
+    diffusers.AutoencoderKL(**configs[VAE]).save_pretrained(folder / "vae")
 
-    unet = diffusers.UNet2DConditionModel(**UNETS[name])
+    unet = diffusers.UNet2DConditionModel(**configs[UNET])
     assert unet.num_parameters() == UNET_PARAMETERS[name]
     dtype = torch.bfloat16 if is_xl else torch.float32  # So that SDXL fits in 24 GB of memory.
     unet.to(dtype).save_pretrained(folder / "unet")

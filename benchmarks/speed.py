@@ -23,7 +23,7 @@ from scadapter.configs.loading import load_recipe
 from scadapter.configs.recipe import Recipe
 from scadapter.data.storage.files import write_json
 from scadapter.models.loading import hub
-from scadapter.pipelines.commands import estimates
+from scadapter.pipelines.estimates import operations
 from scadapter.pipelines.evaluation.scoring import square
 
 RESULTS = Path(__file__).parent / "results"
@@ -78,8 +78,8 @@ def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], 
     side, batch, fitted = recipe.resolution, recipe.trainer.batch_size, 64
     if not ON_GPU:
         side, batch, fitted = min(side, 256), 1, 6
-    unit = estimates.measure_models(recipe)
-    sampled = estimates.measure_models(recipe.model_copy(update={"resolution": side}))
+    unit = operations.measure_models(recipe)
+    sampled = operations.measure_models(recipe.model_copy(update={"resolution": side}))
     plain = plain_usages(recipe, side, batch, fitted)
     gc.collect()
     ours = Ours(recipe, folder, batch)
@@ -91,24 +91,24 @@ def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], 
 
     presets, triplets = recipe.presets | {"default": recipe.sampling}, recipe.triplets
 
-    def row(name: str, ours: Usage, theirs: Usage, operations: float) -> Row:
+    def row(name: str, ours: Usage, theirs: Usage, count: float) -> Row:
         work, baseline, *targets = JOBS[name]
         return Row(
             work.format(side=side, full=recipe.resolution),
             baseline,
             ours,
             theirs,
-            operations,
+            count,
             targets[ON_GPU],
         )
 
     def cost(preset: str) -> float:
         return (
-            estimates.sampling_cost(sampled, presets[preset], same_halves=sampled.has_same_halves)
+            operations.sampling_cost(sampled, presets[preset], same_halves=sampled.has_same_halves)
             + 3 * sampled.clip
         )
 
-    rendered = estimates.sampling_cost(sampled, triplets.sampling, triplets.denoise)
+    rendered = operations.sampling_cost(sampled, triplets.sampling, triplets.denoise)
     rows = [
         row("training", training, plain["training"], unit.training),
         *(row(n, sampling[n], plain["sampling"], cost(n)) for n in ("paper", "default", "fast")),
@@ -123,7 +123,7 @@ def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], 
         "cache_seconds_per_image": encoding.seconds,
         "cache_bytes_per_image": cached_bytes,
         "passes_at_which_the_cache_pays": encoding.seconds / plain["encoding"].seconds,
-        "recipe_operations_over_plain": estimates.share_of_plain(recipe, unit, images),
+        "recipe_operations_over_plain": operations.share_of_plain(recipe, unit, images),
     }
 
 

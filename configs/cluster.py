@@ -1,16 +1,17 @@
 """A cluster file: what each stage's job asks SLURM for."""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from scadapter.configs.dependence import STAGES
 from scadapter.configs.documents import find_document, read_document, validate
 from scadapter.configs.errors import UserError
 from scadapter.configs.fields import BaseConfig, Count, Whole
 
-StageName = Literal[*STAGES, "picks"]  # type: ignore[valid-type]
+StageName = Literal[*STAGES, "picks", "preflight"]  # type: ignore[valid-type]
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
 _ADVICE = (
     "would put a secret into the job scripts. Export it in the shell that submits, "
@@ -50,6 +51,17 @@ def _seconds(limit: str) -> int:
 Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
 
 
+def _words(given: Any) -> Any:
+    """A list is taken as it is, text as a shell splits it, and a mapping as long options."""
+    if isinstance(given, dict):
+        options = {name: value for name, value in given.items() if value is not False}
+        return [f"--{k}" if v is None or v is True else f"--{k}={v}" for k, v in options.items()]
+    return shlex.split(given) if isinstance(given, str) else given or ()
+
+
+Words = Annotated[tuple[Annotated[Line, AfterValidator(_setup_line)], ...], BeforeValidator(_words)]
+
+
 class ResourcesConfig(BaseConfig):
     partition: Line | None = None
     account: Line | None = None
@@ -65,7 +77,13 @@ class ResourcesConfig(BaseConfig):
     warning_seconds: Annotated[Count, Field(le=65535)] = 300  # Before the time limit: save.
     setup: tuple[Annotated[str, AfterValidator(_setup_line)], ...] = ()  # Shell lines, run as is.
     env: dict[Annotated[str, AfterValidator(_variable)], str] = {}
-    sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], Line | None] = {}
+    # `true` gives an option without a value, and `false` takes one of ours away.
+    sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], StrictBool | Line | None] = {}
+    srun: Words = ()  # Further options.
+    launcher: Words = ()  # Before the interpreter.
+    python: Line | None = (
+        None  # The interpreter as the nodes see it. Default: the one that submits.
+    )
 
 
 class ClusterConfig(ResourcesConfig):
@@ -74,14 +92,24 @@ class ClusterConfig(ResourcesConfig):
     stages: dict[StageName, ResourcesConfig] = {}
 
     def resources(self, stage: str) -> ResourcesConfig:
-        values: dict[str, Any] = self.model_dump(exclude={"stages"})
+        values = self.model_dump(exclude={"stages"})
+        return self._changed(values | ({"gpus": 0} if stage == "export" else {}), stage)
+
+    def preflight(self, stage: str) -> ResourcesConfig:
+        """The resources of `stage`, for an hour at most, which a scheduler finds sooner."""
+        values = self.resources(stage).model_dump()
+        if not 0 < _seconds(values["time"]) <= 3600:
+            values |= {"time": "01:00:00", "warning_seconds": min(values["warning_seconds"], 300)}
+        return self._changed(values, "preflight")
+
+    def _changed(self, values: dict[str, Any], stage: str) -> ResourcesConfig:
         own = next(
             (value for name, value in self.stages.items() if name == stage), ResourcesConfig()
         )
         for key in own.model_fields_set:
             value = getattr(own, key)
             if key == "setup":
-                value = self.setup + value
+                value = values["setup"] + value
             values[key] = values[key] | value if isinstance(value, dict) else value
         resources = ResourcesConfig(**values)
         if 0 < _seconds(resources.time) < 2 * resources.warning_seconds:

@@ -44,6 +44,8 @@ class Method:
         adapter: Builds its untrained adapter from that config, a pipeline and the encoder.
         module: Builds its Lightning module from the stage's context.
         cost: What one sample costs, for `doctor`.
+        rehearsal: Builds its module before any stage has run, to take steps on `load_blank`. With
+            it, memory is estimated, the batch fits the GPU, and the preflight takes a step.
         models: The keys of `models` that it needs beside the backbone, the image encoder first.
         settings: The recipe's section that is named after it. Every setting needs a default.
         check_models: Raises a `UserError` if the downloaded models do not suit the recipe.
@@ -59,6 +61,7 @@ class Method:
     adapter: Callable[[ExportConfig, Any, Any], StyleAdapter]
     module: Callable[[Context], MethodModule]
     cost: Callable[[Recipe, UnitCosts], SampleCost]
+    rehearsal: Callable[[Context], MethodModule] | None = None
     models: tuple[str, ...] = ()
     settings: type[BaseConfig] | None = None
     check_models: Callable[[Recipe], None] = lambda recipe: None
@@ -112,6 +115,7 @@ class Metric:
         weights: The files that the scorers need, under names of your choice.
         min_size: The least side, in pixels, that its networks take.
         min_styles: The fewest styles on which it is defined.
+        chance: From the number of styles, what guessing would score.
         uses_extractors: Whether its scorers also need an export, which they get as `adapter`.
     """
 
@@ -122,6 +126,7 @@ class Metric:
     weights: Mapping[str, WeightFile] = field(default_factory=dict)
     min_size: int = 0
     min_styles: int = 1
+    chance: Callable[[int], float] | None = None
     uses_extractors: bool = False
 
     def __post_init__(self) -> None:

@@ -10,9 +10,10 @@ class TrainerConfig(BaseConfig):
     devices: Count | None = None  # Processes on each node. Default: one for each GPU.
     nodes: Count | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    batch_size: Count = 8  # The most images that one device takes at a time.
+    batch_size: Count = 8  # The most images that one device takes at a time. Fewer may fit.
+    memory_gb: Positive | None = None  # Of each device. Default: the GPU's own.
     workers: Whole | None = None
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None  # Default: if the memory is too small without.
     compile: bool | None = None  # The UNet of `adapter`, by torch.compile. Default: on a GPU.
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, create_model, model_validator
 from scadapter.configs.dependence import NO_STAGE, SELECTION, Affects
 from scadapter.configs.evaluation import MAX_PAIRS, WITHOUT_TRAINING, EvaluateConfig
 from scadapter.configs.extensions import Data
-from scadapter.configs.fields import BaseConfig, Count, Name, Ratio, Whole
+from scadapter.configs.fields import BaseConfig, Count, Name, Ratio, RecipeName, Whole
 from scadapter.configs.frozen_models import ModelsConfig
 from scadapter.configs.keys import flatten, matches, without
 from scadapter.configs.operations import StorageConfig, TrainerConfig, WandbConfig
@@ -54,6 +54,8 @@ class Recipe(BaseConfig):
     sampling: Annotated[PresetConfig, Affects("export")] = PresetConfig()
     presets: Annotated[dict[Name, PresetConfig], Affects("export")] = {}
     evaluate: Annotated[EvaluateConfig, Affects("evaluate")] = EvaluateConfig()
+    # For a pilot: the recipe to which its time, memory and disk are scaled.
+    scale_to: Annotated[RecipeName | None, Affects("evaluate", revises=("evaluate",))] = None
     trainer: Annotated[TrainerConfig, NO_STAGE] = TrainerConfig()
     wandb: Annotated[WandbConfig, NO_STAGE] = WandbConfig()
     storage: Annotated[StorageConfig, NO_STAGE] = StorageConfig()
@@ -169,6 +171,13 @@ class Recipe(BaseConfig):
     def evaluation_preset(self) -> PresetConfig:
         """The preset that `evaluate` samples with. `photo` samples as `default` does."""
         return self.presets.get(self.evaluate.preset or "", self.sampling)
+
+    @property
+    def training_controls(self) -> set[str]:
+        """The ControlNets that `adapter` holds: that of its loss, and that of its samples."""
+        used = [self.triplets.sampling] * self.adapter.controlnet
+        used += [self.sampling] * bool(self.adapter.sample_images)
+        return {sampling.control for sampling in used} - {"none"}
 
     @property
     def training_seed(self) -> int:

@@ -19,6 +19,8 @@ from scadapter.configs.sampling import SamplingConfig
 
 ORIGINAL = "original"  # The fifteenth style: the untouched image.
 READY_MADE = "ready-made"  # The one style of all that triplets.source gives.
+CALIBRATION_IMAGES = 100  # Contents, for each threshold of each style.
+PALETTE_ONLY_IMAGES = 40
 Filter = Literal[
     "warm", "cold", "dark", "sketch", "violet", "moss", "faded",
     "mono", "sepia", "paint", "varnish", "comic", "haze", "vivid",

@@ -36,10 +36,11 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", "Run a recipe here: skip what is finished, resume what is not.", True)
     submit = command("submit", "Queue a recipe's unfinished stages as SLURM jobs.", True)
-    doctor = command("doctor", "Find what would fail later; estimate disk and compute.", True)
+    doctor = command("doctor", "Find what would fail later; estimate what it takes.", True)
+    preflight = command("preflight", "Try the nodes of this job, with one training step.", True)
     command("prefetch", "Download the models that a recipe needs.", True)
     ablate = command("ablate", "Train and score a recipe's variants and baselines, by seeds.", True)
-    for sub in (run, submit, doctor, ablate):
+    for sub in (run, submit, doctor, preflight, ablate):
         sub.add_argument("--out", type=Path, metavar="DIR", help="default: runs/<recipe>")
     for sub in (submit, doctor):
         sub.add_argument("--cluster", metavar="NAME_OR_FILE", help="default: single-node")
@@ -48,9 +49,14 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--discard-stale", action="store_true", help="redo stages whose settings have changed"
         )
-    selection = run.add_mutually_exclusive_group()
-    selection.add_argument("--only", metavar="STAGE", help="run this stage alone")
-    selection.add_argument("--until", metavar="STAGE", help="stop after this stage")
+    for sub in (run, submit):
+        selection = sub.add_mutually_exclusive_group()
+        selection.add_argument("--only", metavar="STAGE", help="run this stage alone")
+        selection.add_argument("--until", metavar="STAGE", help="stop after this stage")
+    preflight.add_argument("--stages", type=_names, metavar="A,B", help="default: all")
+    for sub in (run, ablate, preflight):
+        purpose = "after a signal, write this for the job's script to requeue"
+        sub.add_argument("--stop-file", type=Path, metavar="FILE", help=purpose)
     run.add_argument("--part", type=_part, metavar="I/N", help="with --only: do one share of it")
     _add_ablate(ablate)
     _add_evaluate(command("evaluate", "Score any method's folder of stylized images."))

@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm.contrib import DummyTqdmFile
 
+from scadapter.configs.errors import UserError
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.distributed import DistributedContext
 lazy from scadapter.configs.cluster import load_cluster
@@ -29,11 +30,13 @@ lazy from scadapter.pipelines.commands.ablation import plan_ablation
 lazy from scadapter.pipelines.commands.ablation_table import write_table
 lazy from scadapter.pipelines.commands.doctor import diagnose
 lazy from scadapter.pipelines.commands.evaluate import describe_scores, score_folder
-lazy from scadapter.pipelines.commands.status import describe_plan, describe_run
+lazy from scadapter.pipelines.commands.preflight import run_preflight
+lazy from scadapter.pipelines.commands.status import describe_plan, describe_run, describe_verdict
 lazy from scadapter.pipelines.runner.execution import Job, RanksFailedError, execute
 lazy from scadapter.pipelines.runner.inputs import fetch_metric_weights, fetch_models
-lazy from scadapter.pipelines.runner.planning import select_stages, stages_of
+lazy from scadapter.pipelines.runner.planning import find_stage, select_stages, stages_of
 lazy from scadapter.pipelines.runner.signatures import sources_read_once
+lazy from scadapter.pipelines.runtime.run_files import ERROR
 lazy from scadapter.pipelines.standins import ensure_standins
 lazy from scadapter.slurm.ablation import submit_ablation
 lazy from scadapter.slurm.queue import jobs_by_stage, requeue_this_job
@@ -44,7 +47,7 @@ log = logging.getLogger("scadapter")
 
 def dispatch(arguments: Namespace) -> int:
     set_up_logging()
-    commands = (run, submit, status, doctor, prefetch, stylize, evaluate, ablate, ui)
+    commands = (run, submit, status, doctor, preflight, prefetch, stylize, evaluate, ablate, ui)
     return {command.__name__: command for command in commands}[arguments.command](arguments)
 
 
@@ -55,10 +58,33 @@ def run(arguments: Namespace) -> int:
         if arguments.dry_run:
             print(describe_plan(recipe, out, stages, arguments.discard_stale))
             return 0
-        code = _execute([Job(recipe, out, stages, arguments.part, arguments.discard_stale)])
-    if not code and stages[-1].name == "evaluate" and not arguments.part:
-        log.info("The adapter is in %s, and the report is %s.", out / "export", out / "report.html")
+        job = Job(recipe, out, stages, arguments.part, arguments.discard_stale)
+        speaks = DistributedContext.from_environment().is_main_process and not arguments.part
+        try:
+            code = _execute([job], arguments.stop_file)
+        except UserError:
+            if speaks and any((out / stage.name / ERROR).exists() for stage in stages):
+                log.info("%s", describe_verdict(recipe, out))
+            raise
+    if speaks and code in (0, 1) and stages[-1].name == "evaluate":
+        if not code:
+            log.info(
+                "The adapter is in %s, and the report is %s.", out / "export", out / "report.html"
+            )
+        log.info("%s", describe_verdict(recipe, out))
     return code
+
+
+def preflight(arguments: Namespace) -> int:
+    with stopping.listening():
+        recipe, dist = _recipe(arguments), DistributedContext.from_environment()
+        stages = [find_stage(recipe, name) for name in arguments.stages or recipe.stages]
+        try:
+            run_preflight(recipe, _out(arguments), stages, dist)
+        except stopping.StoppedError:
+            return _stopped(dist, arguments.stop_file)
+    dist.disconnect()
+    return 0
 
 
 def ablate(arguments: Namespace) -> int:
@@ -79,7 +105,7 @@ def _ablate(arguments: Namespace) -> int:
         return 0
     if not arguments.table_only:
         with stopping.listening():
-            if code := _execute(ablation.jobs(arguments.discard_stale)):
+            if code := _execute(ablation.jobs(arguments.discard_stale), arguments.stop_file):
                 return code
     if DistributedContext.from_environment().is_main_process:
         print(write_table(ablation.finished()))
@@ -87,7 +113,7 @@ def _ablate(arguments: Namespace) -> int:
     return 0
 
 
-def _execute(jobs: Iterable[Job]) -> int:
+def _execute(jobs: Iterable[Job], stop_file: Path | None) -> int:
     dist = DistributedContext.from_environment()
     try:
         for job in jobs:
@@ -96,14 +122,18 @@ def _execute(jobs: Iterable[Job]) -> int:
     except RanksFailedError:
         return 1
     except stopping.StoppedError:
-        log.info("Stopped. The same command goes on from here.")
-        if dist.is_main_process and not stopping.by_keyboard():
-            requeue_this_job()
-        dist.barrier()  # The first rank to exit makes srun end the others, scontrol included.
-        dist.disconnect()
-        return stopping.EXIT_CODE
+        return _stopped(dist, stop_file)
     dist.disconnect()
     return 0
+
+
+def _stopped(dist: DistributedContext, stop_file: Path | None) -> int:
+    log.info("Stopped. The same command goes on from here.")
+    if dist.is_main_process and not stopping.by_keyboard():
+        stop_file.touch() if stop_file else requeue_this_job()
+    dist.barrier()  # The first rank to exit makes srun end the others.
+    dist.disconnect()
+    return stopping.EXIT_CODE
 
 
 def evaluate(arguments: Namespace) -> int:
@@ -116,7 +146,8 @@ def evaluate(arguments: Namespace) -> int:
 def submit(arguments: Namespace) -> int:
     recipe, out = _recipe(arguments), _out(arguments)
     cluster = load_cluster(arguments.cluster or "single-node")
-    submission = Submission(recipe, out, cluster, arguments.discard_stale)
+    stages = select_stages(recipe, arguments.only, arguments.until)
+    submission = Submission(recipe, out, cluster, arguments.discard_stale, stages)
     if arguments.dry_run:
         print(submission.describe())
     else:
@@ -229,7 +260,9 @@ def set_up_logging() -> None:
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     # transformers keeps its warnings: they alone tell of weights that are missing from a file.
     logging.getLogger("transformers.tokenization_utils_base").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"(lightning|diffusers|peft|torch|deepspeed)\b")
+    warnings.filterwarnings(
+        "ignore", module=r"(lightning|diffusers|peft|torch(?!\.cuda)|deepspeed)\b"
+    )
     for chatty in (
         "pytorch.utilities.rank_zero",
         "fabric.utilities",

@@ -10,9 +10,12 @@ from pathlib import Path
 
 from scadapter.configs.errors import UserError
 from scadapter.data.storage.files import read_json, write_json
+from scadapter.pipelines.commands.status import JobRecord
 
 log = logging.getLogger(__name__)
 PARTS = "-parts"  # Ends the name of a stage's array.
+FAILURE = "The job failed"  # How a job's script begins its last line, if it did.
+_LOG_BYTES, _LOG_LINES = 2000, 6
 
 
 def call(*command: str, script: str | None = None) -> str:
@@ -47,8 +50,8 @@ def record_job(run: Path, name: str, job: str) -> None:
     write_json(path, {"version": 1, "jobs": recorded | {name: job}})
 
 
-def jobs_by_stage(run: Path) -> dict[str, list[tuple[str, str]]]:
-    """The latest job ids of each stage, with their states if they are still in the queue."""
+def jobs_by_stage(run: Path) -> dict[str, list[JobRecord]]:
+    """The latest jobs of each stage."""
     path = run / "slurm" / "jobs.json"
     if not path.exists():
         return {}
@@ -57,14 +60,28 @@ def jobs_by_stage(run: Path) -> dict[str, list[tuple[str, str]]]:
     except UserError as error:
         log.warning("The jobs' states are unknown. %s", error)
         states = {}
-    jobs: dict[str, list[tuple[str, str]]] = {}
+    jobs: dict[str, list[JobRecord]] = {}
     for name, job in read_json(path)["jobs"].items():
-        jobs.setdefault(name.removesuffix(PARTS), []).append((job, states.get(job, "")))
+        record = JobRecord(job, states[job]) if job in states else _ended(run, name, job)
+        jobs.setdefault(name.removesuffix(PARTS), []).append(record)
     return jobs
 
 
+def _ended(run: Path, name: str, job: str) -> JobRecord:
+    """A job that has left the queue, with the end of its log, or of that of a task that failed."""
+    endings = []
+    for log_file in sorted((run / "slurm" / "logs").glob(f"{name}-{job}[._]*")):
+        with log_file.open("rb") as file:
+            file.seek(max(0, log_file.stat().st_size - _LOG_BYTES))
+            endings.append(
+                "\n".join(file.read().decode(errors="replace").splitlines()[-_LOG_LINES:])
+            )
+    failures = [ending for ending in endings if FAILURE in ending]
+    return JobRecord(job, "", next(iter(failures + endings), ""), bool(failures))
+
+
 def requeue_this_job() -> None:
-    """Put the batch job that we run in back into the queue, if there is one."""
+    """Put the batch job that we run in back into the queue, if it is one that a user wrote."""
     job = os.environ.get("SLURM_JOB_ID")
     if not job:
         return

@@ -14,13 +14,16 @@ import jinja2
 from scadapter.configs.cluster import ClusterConfig, ResourcesConfig
 from scadapter.configs.errors import UserError
 from scadapter.configs.recipe import Recipe
-from scadapter.pipelines.runner.planning import Stage
-from scadapter.slurm.queue import PARTS
+from scadapter.pipelines.runner.planning import ADAPTER, Stage
+from scadapter.pipelines.runtime.run_files import PREFLIGHT
+from scadapter.pipelines.runtime.stopping import EXIT_CODE
+from scadapter.slurm.queue import FAILURE, PARTS
 
 RECIPE = "slurm/recipe.yaml"  # What the jobs read, whatever becomes of the user's own file.
 TABLE = "table"  # The job that ends an ablation.
 TABLE_RECIPE = "slurm/ablation.yaml"
-_COMMAND = (sys.executable, "-P", "-m", "scadapter")
+# SLURM signals every process of a job. A launcher that died of it would take the job down unsaved.
+_SHIELD = ("sh", "-c", 'trap "" TERM USR1; exec "$@"', "sh")
 
 
 class Script(NamedTuple):
@@ -46,13 +49,15 @@ def stage_scripts(
 ) -> list[Script]:
     """An array shares a split stage's work. One job after it does any rest, and finishes."""
     resources = cluster.resources(stage.name)
+    if recipe.scale_to:  # A pilot's array would spend most of its time on loading the models.
+        resources = resources.model_copy(update={"array": 1})
     # `curate` downloads, and then runs CLIP to pick images: two jobs with different needs.
     picks_apart = stage.name == "curate" and recipe.data == "triplets" and "picks" in cluster.stages
     jobs = {stage.name: cluster.resources("picks") if picks_apart else resources}
     if stage.kind == "split" and (resources.array > 1 or picks_apart):
         jobs = {stage.name + PARTS: resources} | jobs
     layout = adapter_layout(recipe, cluster) if stage.kind == "together" else (1, 1)
-    command = [*_COMMAND, "run", str(run / RECIPE), "--out", str(run)]
+    command = ["run", str(run / RECIPE), "--out", str(run)]
     command += ["--only", stage.name, *flags]
     return [
         Script(name, job_prefix(run) + name, _render(run, name, stage.kind, asked, layout, command))
@@ -60,9 +65,27 @@ def stage_scripts(
     ]
 
 
+def preflight_script(
+    recipe: Recipe, run: Path, cluster: ClusterConfig, stages: Sequence[Stage]
+) -> Script:
+    """It takes the nodes of `adapter`, or in a chain without that, those of the last stage."""
+    trains = ADAPTER in stages
+    resources = cluster.preflight((ADAPTER if trains else stages[-1]).name)
+    layout = adapter_layout(recipe, cluster) if trains else (1, 1)
+    command = [
+        PREFLIGHT,
+        str(run / RECIPE),
+        "--out",
+        str(run),
+        "--stages",
+        ",".join(s.name for s in stages),
+    ]
+    text = _render(run, PREFLIGHT, "together", resources, layout, command)
+    return Script(PREFLIGHT, job_prefix(run) + PREFLIGHT, text)
+
+
 def table_script(run: Path, cluster: ClusterConfig, options: Sequence[str]) -> Script:
     command = [
-        *_COMMAND,
         "ablate",
         str(run / TABLE_RECIPE),
         "--out",
@@ -93,18 +116,25 @@ def _render(
         "ntasks-per-node": str(tasks),
         "cpus-per-task": str(resources.cpus * devices // tasks),
     }
+    launcher = (*_SHIELD, *resources.launcher) if resources.launcher else ()
+    start = *resources.srun, *launcher, resources.python or sys.executable, "-P", "-m", "scadapter"
     return _template().render(
-        options=_given(options) | _requests(resources, devices),
+        options=_with_users_own(options | _requests(resources, devices), resources),
+        tasks=tasks,
+        cpus=options["cpus-per-task"],
         setup=resources.setup,
         env=resources.env,
-        command=[*command, f"trainer.nodes={nodes}", f"trainer.devices={devices}"],
+        command=[*start, *command, f"trainer.nodes={nodes}", f"trainer.devices={devices}"],
         part=f' --part "$SLURM_ARRAY_TASK_ID/{resources.array}"' if is_array else "",
+        stopped=str(run / "slurm" / "stopped-"),
+        stop_code=EXIT_CODE,
+        failure=FAILURE,
     )
 
 
 def _requests(resources: ResourcesConfig, devices: int) -> dict[str, str | None]:
     gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(devices)]))
-    asked = {
+    return {
         "gres": gres if resources.gpus else None,
         "mem": resources.memory and resources.memory.removesuffix("B"),
         "time": resources.time,
@@ -116,7 +146,6 @@ def _requests(resources: ResourcesConfig, devices: int) -> dict[str, str | None]
         "open-mode": "append",  # A requeued job keeps its log.
         "kill-on-invalid-dep": "yes",  # A failed stage leaves no job pending for ever.
     }
-    return _given(asked) | {"requeue": None} | resources.sbatch
 
 
 def _literal(run: Path) -> str:
@@ -128,8 +157,13 @@ def _literal(run: Path) -> str:
     return str(run).replace("%", "%%")
 
 
-def _given(options: dict[str, str | None]) -> dict[str, str | None]:
-    return {option: value for option, value in options.items() if value is not None}
+def _with_users_own(
+    ours: dict[str, str | None], resources: ResourcesConfig
+) -> dict[str, str | bool]:
+    """A null takes away one of our options, all of which need a value. Any other it gives bare."""
+    theirs = {k: k not in ours if v is None else v for k, v in resources.sbatch.items()}
+    options = ours | {"requeue": True} | theirs
+    return {option: value for option, value in options.items() if value}
 
 
 def _directive(value: str) -> str:

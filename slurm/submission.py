@@ -11,7 +11,7 @@ from scadapter.configs.cluster import ClusterConfig
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import dump_recipe
 from scadapter.configs.recipe import Recipe
-from scadapter.data.storage.files import write_bytes
+from scadapter.data.storage.files import remove, write_bytes
 from scadapter.data.storage.locks import lock
 from scadapter.pipelines.runner.folder import (
     check_folder,
@@ -19,13 +19,21 @@ from scadapter.pipelines.runner.folder import (
     prepare_folder,
     save_recipe,
 )
-from scadapter.pipelines.runner.inputs import fetch_models
-from scadapter.pipelines.runner.planning import Stage, stages_of
+from scadapter.pipelines.runner.inputs import check_online, fetch_models
+from scadapter.pipelines.runner.planning import ADAPTER, Stage, stages_of
 from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale, stage_statuses
-from scadapter.pipelines.runtime.run_files import RUN_CONFIG
+from scadapter.pipelines.runtime.run_files import PREFLIGHT, RUN_CONFIG
 from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.slurm.queue import PARTS, call, queued_jobs, record_job
-from scadapter.slurm.scripts import RECIPE, TABLE, Script, adapter_layout, job_prefix, stage_scripts
+from scadapter.slurm.scripts import (
+    RECIPE,
+    TABLE,
+    Script,
+    adapter_layout,
+    job_prefix,
+    preflight_script,
+    stage_scripts,
+)
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +74,13 @@ class Submission:
     def submit(self, after: Sequence[str] = ()) -> dict[str, str]:
         """The first job waits for those in `after`. Returns the id of each job by its name."""
         # Whatever can fail now, and not in a job hours later, does so before anything is queued.
-        unfinished = self._unfinished(self._statuses())
+        statuses = self._statuses()
+        unfinished = self._unfinished(statuses)
         queued_jobs()
         fetch_models(self.recipe, unfinished)
         with lock(self.run, "submit", wait=True):
             queued = self._queued()
+            after = [*after, *self._earlier_jobs(statuses, queued)]
             if queued:
                 self._refuse_change(queued)
                 statuses = self._statuses()
@@ -87,7 +97,9 @@ class Submission:
 
     def check(self) -> None:
         """Ask SLURM whether it would take each job."""
-        for script in self._scripts(stage_statuses(self.recipe, self.run, ())):
+        statuses = stage_statuses(self.recipe, self.run, ())
+        self._check_online(statuses)
+        for script in self._scripts(statuses):
             try:
                 call("sbatch", "--test-only", script=script.text)
             except UserError as error:
@@ -99,6 +111,10 @@ class Submission:
         jobs, rewire = {}, False
         for script in scripts:
             job = queued.get(script.job_name)
+            if script.name == PREFLIGHT and not job:
+                if queued:  # Their own has passed.
+                    continue
+                remove(self.run / PREFLIGHT)
             if job and rewire:  # Its own parent is gone, so SLURM is about to cancel it.
                 call("scancel", job)
                 job = None
@@ -136,7 +152,8 @@ class Submission:
     def _statuses(self) -> list[StageStatus]:
         check_folder(self.recipe, self.run)
         try:
-            split_batch(self.recipe, self.processes)
+            if ADAPTER in self.stages:
+                split_batch(self.recipe, self.processes)
         except UserError as error:
             raise UserError(
                 f"{error} The cluster file's stages.adapter sets their number."
@@ -147,14 +164,30 @@ class Submission:
                 status.state = "new"
         if not self.discard_stale:
             refuse_stale(statuses)
+        self._check_online(statuses)
         return statuses
 
+    def _check_online(self, statuses: list[StageStatus]) -> None:
+        for stage in self._unfinished(statuses):
+            check_online(self.recipe, [stage], os.environ | self.cluster.resources(stage.name).env)
+
+    def _earlier_jobs(self, statuses: list[StageStatus], queued: dict[str, str]) -> list[str]:
+        """The jobs that the first stage must wait for, which `--only` leaves out of the chain."""
+        jobs, first = [], self.stages[0]
+        for status in statuses[: stages_of(self.recipe).index(first)]:
+            if job := queued.get(job_prefix(self.run) + status.stage.name):
+                jobs.append(job)
+            elif status.state != "finished" and status.stage not in self.borrowed:
+                raise UserError(
+                    f"{first.name} needs {status.stage.name}, which is neither finished nor "
+                    f"queued. Submit with --until {first.name}."
+                )
+        return jobs
+
     def _scripts(self, statuses: list[StageStatus], flags: Sequence[str] = ()) -> list[Script]:
-        return [
-            script
-            for stage in self._unfinished(statuses)
-            for script in stage_scripts(self.recipe, self.run, self.cluster, stage, flags)
-        ]
+        place, stages = (self.recipe, self.run, self.cluster), self._unfinished(statuses)
+        scripts = [*stage_scripts(*place, stage, flags) for stage in stages]
+        return [preflight_script(*place, stages), *scripts] if stages else []
 
     def _unfinished(self, statuses: list[StageStatus]) -> list[Stage]:
         return [s.stage for s in statuses if s.state != "finished" and s.stage in self.stages]

@@ -20,9 +20,8 @@ from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.storage.files import read_json
 from scadapter.data.storage.shards import SampleId, Shards
 from scadapter.models.diffusion.noising import sample_latents
-from scadapter.pipelines.runtime.run_files import read_counts
+from scadapter.pipelines.runtime.run_files import read_counts, read_metrics
 from scadapter.pipelines.standins import DEMO
-from scadapter.pipelines.training.metrics_logger import read_metrics
 from tests.support.runs import command, run
 
 pytestmark = pytest.mark.full_size

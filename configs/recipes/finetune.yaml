@@ -21,4 +21,3 @@ adapter:
   checkpoint_every: 250
   validate_every: 500
 evaluate: {contents: 8}
-trainer: {batch_size: 2, gradient_checkpointing: true}

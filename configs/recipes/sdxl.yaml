@@ -11,6 +11,4 @@ curate:
   shard_size: 500
 presets:
   fast: {lora: latent-consistency/lcm-lora-sdxl}
-trainer:
-  batch_size: 4
-  gradient_checkpointing: true
+trainer: {batch_size: 4}

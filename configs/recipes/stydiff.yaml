@@ -28,4 +28,4 @@ adapter:
 sampling: {steps: 20, scheduler: dpm++, guidance: 1, control: none, start: content, denoise: 0.9}
 evaluate:
   metrics: [ssim, gm, gm_drop, lpips, pd, leak]
-trainer: {batch_size: 4, gradient_checkpointing: true}
+trainer: {batch_size: 4}

@@ -48,6 +48,7 @@ class PairBatch(NamedTuple):
     recoloured: Tensor
     target_draws: Tensors  # As `draws`, for the target.
     style_targets: Tensor  # The numbers of the rows that `rebuilds_style` marks.
+    shuffled: Tensor | None = None  # Wrong references for the targets, for the learning score.
 
     @property
     def target(self) -> Tensor:
@@ -125,7 +126,7 @@ class PairDataset:
 
     def batch(self, pairs: Sequence[Pair], seeds: Sequence[Any]) -> PairBatch:
         keys, *others = default_collate(list(map(self._row, pairs, seeds, strict=True)))
-        batch = PairBatch._make([list(keys), *others, None])
+        batch = PairBatch._make([list(keys), *others, None, None])
         return batch._replace(style_targets=batch.rebuilds_style.nonzero()[:, 0])
 
     def _row(self, pair: Pair, seed: Any) -> tuple[Any, ...]:

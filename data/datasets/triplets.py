@@ -29,6 +29,12 @@ class LatentShape(NamedTuple):
         time = torch.tensor(rng.random(dtype=np.float32))
         return {"posterior_noise": posterior, "noise": noise, "time": time}
 
+    def blank(self, count: int, side: int) -> Tensors:
+        """A batch of draws for square images, with their `frame`, for a rehearsal."""
+        noise = torch.randn(count, self.channels, side // self.scale, side // self.scale)
+        frame = torch.tensor([side, side, 0, 0, side, side]).repeat(count, 1)
+        return {"posterior_noise": noise, "noise": noise, "time": torch.rand(count), "frame": frame}
+
 
 type _Sample = tuple[str, str | None, Tensors, Tensors]  # A key, a prompt, a target and its draws.
 
@@ -92,14 +98,14 @@ class TripletDataset:
             rows.append(self._row(rng, *self.styled.read(triplet.target, view)))
             omegas.append(triplet.omega)
             views.append(view)
-            contents.append(self._without_latents(triplet.content, view))
-            references.append(self._without_latents(triplet.reference, other_view))
+            contents.append(self.without_latents(triplet.content, view))
+            references.append(self.without_latents(triplet.reference, other_view))
         content, omega = default_collate(contents), torch.tensor(omegas)
         return self._batch(rows, samples, views)._replace(
             content=content, references=references, omega=omega
         )
 
-    def _without_latents(self, sample_id: SampleId, view: int) -> Tensors:
+    def without_latents(self, sample_id: SampleId, view: int) -> Tensors:
         tensors = self.styled.read(sample_id, view)[0]
         return {key: value for key, value in tensors.items() if key != "moments"}
 

@@ -1,6 +1,7 @@
 """The frozen diffusion model. All that differs between SD1.5 and SDXL is in this file."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,6 +20,7 @@ from diffusers import (
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.frozen_models import ModelsConfig
@@ -26,6 +28,7 @@ from scadapter.configs.sampling import Control
 from scadapter.models.loading import hub
 from scadapter.models.loading.weight_files import loading
 
+log = logging.getLogger(__name__)
 _PIPELINES: dict[str, tuple[Any, dict[str, Any]]] = {
     "StableDiffusionPipeline": (
         StableDiffusionPipeline,
@@ -34,6 +37,7 @@ _PIPELINES: dict[str, tuple[Any, dict[str, Any]]] = {
     "StableDiffusionXLPipeline": (StableDiffusionXLPipeline, {"add_watermarker": False}),
 }
 _SHAPES = 128  # More than any recipe has buckets. Each is compiled once.
+_SLICED_PIXELS = 256 * 256
 CPU = torch.device("cpu")
 
 
@@ -81,8 +85,20 @@ def encode_moments(
 ) -> Tensor:
     """The VAE posterior's mean and standard deviation, scaled for the UNet: (B, 2C, h, w)."""
     inputs = (pixels * 2 - 1).to(device or vae.device, vae.dtype, memory_format=torch.channels_last)
-    posterior = vae.encode(inputs).latent_dist
+    with slicing(vae, *pixels.shape[-2:]):
+        posterior = vae.encode(inputs).latent_dist
     return torch.cat([posterior.mean, posterior.std], 1).float() * vae.config.scaling_factor
+
+
+@contextmanager
+def slicing(vae: AutoencoderKL, height: int, width: int) -> Iterator[None]:
+    """Let the VAE take large pictures one by one. A batch would need more memory than training."""
+    earlier = vae.use_slicing
+    vae.use_slicing = earlier or height * width >= _SLICED_PIXELS
+    try:
+        yield
+    finally:
+        vae.use_slicing = earlier
 
 
 def _load_network(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
@@ -134,6 +150,7 @@ class Backbone:
         self.device, self.dtype = pipe._execution_device, pipe.unet.dtype
         self.is_xl = isinstance(pipe, StableDiffusionXLPipeline)
         self._training_unet = self.unet
+        self.compile_failure: str | None = None
         self._controlnets = {} if controlnets is None else controlnets
 
     @cached_property
@@ -183,6 +200,12 @@ class Backbone:
         kept = [prompt is not None or not zeroes for prompt in prompts]
         return PromptTokens(torch.stack(ids), torch.tensor(kept))
 
+    def blank_tokens(self, count: int) -> PromptTokens:
+        """As long as real ones, for a rehearsal that has no tokenizer."""
+        length = self.pipe.text_encoder.config.max_position_embeddings
+        ids = torch.zeros(1 + self.is_xl, count, length, dtype=torch.long)
+        return PromptTokens(ids, torch.ones(count, dtype=torch.bool))
+
     @torch.no_grad()
     def encode_tokens(self, tokens: PromptTokens) -> PromptEmbeds:
         """Encode tokenized prompts. diffusers' `encode_prompt` would tokenize while a GPU waits."""
@@ -209,8 +232,25 @@ class Backbone:
     def compile_training(self, **options: Any) -> None:
         """Compile the UNet for passes with gradients. Validation's shapes would each recompile."""
         torch._dynamo.config.optimize_ddp = False  # The graph holds no trained weight to split at.
+        # Or the backward pass would be compiled, and could fail, where it is too late to go on.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
         allow_many_shapes()
-        self._training_unet = torch.compile(self.unet, fullgraph=True, dynamic=False, **options)
+        compiled = torch.compile(self.unet, fullgraph=True, dynamic=False, **options)
+
+        def compiled_or_eager(*inputs: Any, **more: Any) -> Any:
+            try:
+                return compiled(*inputs, **more)
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                self.compile_failure = str(error).strip().partition("\n")[0]
+            log.warning(
+                "torch.compile failed, so training goes on without it, more slowly. It needs a C "
+                "compiler and Python's headers on each node. %s",
+                self.compile_failure,
+            )
+            self._training_unet = self.unet
+            return self.unet(*inputs, **more)
+
+        self._training_unet = compiled_or_eager
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's mean, scaled for the UNet, in fp32."""
@@ -219,7 +259,8 @@ class Backbone:
 
     def decode(self, latents: Tensor) -> Tensor:
         """Pixels in fp32, not clamped."""
-        with self._safe_vae() as vae:
+        size = (side * self.pipe.vae_scale_factor for side in latents.shape[-2:])
+        with self._safe_vae() as vae, slicing(vae, *size):
             decoded = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample
         return decoded.float() / 2 + 0.5
 

@@ -8,13 +8,16 @@ import torch
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+def choose_precision(precision: str, device: torch.device) -> str:
     if precision != "auto":
-        return _DTYPES[precision]
+        return precision
     if device.type != "cuda":
-        return torch.float32
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float16
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    return _DTYPES[choose_precision(precision, device)]
 
 
 @contextmanager

@@ -19,9 +19,10 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.sampling import Control, SamplingConfig
-from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds
+from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds, slicing
 from scadapter.models.diffusion.caching import cached_controlnet, cached_unet, is_compiled
 
+_BATCH_PIXELS = 8 * 512 * 512
 _CANNY_THRESHOLDS = (100, 200)
 # The settings are those that another scheduler's config would otherwise bring along, or lack.
 _SCHEDULERS: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -37,6 +38,11 @@ _SCHEDULERS: dict[str, tuple[Any, dict[str, Any]]] = {
 def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
     """A CPU generator for each image, so that a seed means the same in any batch, on any device."""
     return [torch.Generator().manual_seed(int(seed)) for seed in seeds]
+
+
+def sampling_batch(most: int, resolution: int) -> int:
+    """How many pictures to sample at a time, so that it takes no more memory than training."""
+    return max(1, min(most, _BATCH_PIXELS // resolution**2))
 
 
 def make_scheduler(name: str, config: Any) -> Any:
@@ -89,6 +95,7 @@ def sample(
     pipe = task.from_pipe(backbone.pipe, **parts)
     pipe.set_progress_bar_config(**progress or {"disable": True})
     with contextlib.ExitStack() as stack:
+        stack.enter_context(slicing(backbone.pipe.vae, *pixels.shape[-2:]))
         # A callback that is handed more than the latents may change the prompt or the control.
         if options.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
             guided = sampling.guidance > 1

@@ -19,7 +19,7 @@ from scadapter.models.diffusion.adapters import ImageEncoder, StyleAdapter
 from scadapter.models.diffusion.backbone import Backbone, allow_many_shapes, assemble, load_backbone
 from scadapter.models.diffusion.few_step_lora import remove_few_step_loras
 from scadapter.models.diffusion.precision import choose_dtype
-from scadapter.models.diffusion.sampling import make_scheduler
+from scadapter.models.diffusion.sampling import make_scheduler, sampling_batch
 from scadapter.models.inference.input_images import ImageSource, InputImage
 from scadapter.models.inference.masks import Callback
 from scadapter.models.inference.options import TransferOptions, normalised
@@ -41,7 +41,7 @@ class SCAdapterPipeline(DiffusionPipeline):
     _exclude_from_cpu_offload = ["image_encoder"]
 
     settings: ExportConfig
-    batch_size = 8  # The most pictures that are sampled at a time.
+    batch_size = 8  # The most pictures that are sampled at a time. Above 512 px they are fewer.
 
     def __init__(
         self,
@@ -276,7 +276,8 @@ class SCAdapterPipeline(DiffusionPipeline):
             sampling["callback_on_step_end_tensor_inputs"] = sorted({"latents", *inputs})
         backbone, waiting, made = self.backbone, dict(enumerate(requests)), dict[int, Any]()
         del requests  # A content's features may be large, so each goes once its batch is done.
-        for numbers in in_batches(list(waiting), self.batch_size, lambda n: _kind(waiting[n])):
+        size = sampling_batch(self.batch_size, resolution or self.settings.resolution)
+        for numbers in in_batches(list(waiting), size, lambda n: _kind(waiting[n])):
             batch = [waiting.pop(number) for number in numbers]
             conditioning = self._conditioning(batch, weights, options, settings.guidance > 1)
             results = sample_transfers(

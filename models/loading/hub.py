@@ -113,7 +113,7 @@ def pinned(location: str, layout: FileLayout) -> str:
 
 def locate_configs(location: str) -> Path:
     """A folder with at least the model's architecture, which takes no large download."""
-    patterns = ["config.json", "open_clip_config.json", "unet/config.json", "vae/config.json"]
+    patterns = ["config.json", "open_clip_config.json", "*/config.json"]
     folder = local_path(location) or _snapshot(location, patterns, offline=True)
     return folder or _snapshot(location, patterns, offline=False) or Path(location)
 

@@ -165,6 +165,7 @@ FOUND = replace(
     "references. Chance is one over their number.",
     better="higher",
     function=_found,
+    chance=lambda styles: 1 / styles,
     min_styles=2,
 )
 EDGES = Metric(

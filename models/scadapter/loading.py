@@ -14,6 +14,7 @@ from scadapter.configs.export import WEIGHTS, ExportConfig, read_config
 from scadapter.configs.training import NetworkConfig
 from scadapter.models.diffusion.backbone import CPU
 from scadapter.models.loading import export, hub
+from scadapter.models.loading.architectures import read_architecture
 from scadapter.models.loading.weight_files import first_mismatch, loading
 from scadapter.models.scadapter.adapter import ImageProjection, SCAdapter
 from scadapter.models.scadapter.clip import Clip
@@ -30,6 +31,17 @@ def load_clip(location: str, device: torch.device = CPU, text: bool = False) -> 
     if text:
         return Clip(model.to(device), open_clip.get_tokenizer(name))
     return Clip(model).to(device)
+
+
+def clip_architecture(location: str) -> tuple[int, dict[str, Any]]:
+    """The size of CLIP's embedding, and the config of its vision tower."""
+    config = read_architecture(location, hub.OPEN_CLIP.config)["model_cfg"]
+    return config["embed_dim"], config["vision_cfg"]
+
+
+def build_vision_tower(location: str) -> Any:
+    """Without its weights, for estimates."""
+    return open_clip.model._build_vision_tower(*clip_architecture(location)).eval()
 
 
 def load_clip_encoder(config: ExportConfig) -> ClipEncoder:

@@ -86,6 +86,8 @@ class StyDiffObjective(NamedTuple):
                 terms["texture"] = texture_loss(ours, theirs, self.gains)
         if noised_target:  # Eq. 8. If the target were always the content, style would not matter.
             own = {key: batch.of_target(content[key], style[key]) for key in statistics}
+            if batch.shuffled is not None:
+                own = self._encode(batch.shuffled, False, True)
             residuals = as_kwargs(adapter(self._encode(batch.recoloured, True, False), own))
             terms["diffusion"] = denoising_loss(self.backbone, noised_target, residuals)
         return terms

@@ -5,63 +5,38 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
 
 lazy import torch
 
-from scadapter.configs.errors import UserError, explain
+from scadapter.configs.errors import UserError
 from scadapter.configs.locations import STANDIN, is_url, local_path
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import find_method
 from scadapter.data.sources.source import find_source
 from scadapter.data.sources.triplets import list_triplets
 from scadapter.data.storage import remote
-from scadapter.models.diffusion.costs import UnitCosts
 from scadapter.models.loading import hub
 from scadapter.models.loading.export import locate_start
 from scadapter.models.loading.weight_files import locate_model
 from scadapter.models.metrics import catalogue
-from scadapter.pipelines.evaluation.inputs import check_protocols
+from scadapter.pipelines.commands.findings import Finding, Outcome, examine
+from scadapter.pipelines.commands.forecast import ClusterChecker, Forecast
+from scadapter.pipelines.evaluation.inputs import check_protocols, unused_metrics
 from scadapter.pipelines.runner.folder import check_folder
 from scadapter.pipelines.runner.inputs import count_examples, needed_models
-from scadapter.pipelines.runner.launch import count_devices
 from scadapter.pipelines.runner.planning import stages_of
 from scadapter.pipelines.runner.staleness import refuse_stale, stage_statuses
 from scadapter.pipelines.runtime.distributed import DistributedContext
 from scadapter.pipelines.runtime.run_files import read_counts
 from scadapter.pipelines.runtime.tracking import is_logged_in
 from scadapter.pipelines.training.batch_plan import split_batch
-lazy from scadapter.pipelines.commands import estimates
-
-Level = Literal["ok", "warn", "FAIL"]
-Verdict = tuple[Level, str]
-_ASSUMED_RATE = 150e12  # Operations a second, for turning a count into hours.
-
-
-class Finding(NamedTuple):
-    subject: str
-    level: Level
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.level:<5} {self.subject:<16} " + self.text.replace("\n", "\n" + " " * 23)
-
-
-class ClusterChecker(Protocol):
-    """The cluster that the run would be submitted to."""
-
-    @property
-    def processes(self) -> int: ...
-
-    def check(self) -> None: ...
 
 
 def diagnose(recipe: Recipe, run: Path, cluster: ClusterChecker | None) -> Iterator[Finding]:
-    doctor = _Doctor(recipe, run, cluster)
-    checks: dict[str, Callable[[], Verdict]] = {"run folder": doctor.folder}
+    doctor = Doctor(recipe, run, cluster)
+    checks: dict[str, Callable[[], Outcome]] = {"run folder": doctor.folder}
     for stage, subject in zip(recipe.sources, ("data", "style data"), strict=False):
         checks[subject] = partial(doctor.data, stage)
     if recipe.triplets.source:
@@ -82,17 +57,12 @@ def diagnose(recipe: Recipe, run: Path, cluster: ClusterChecker | None) -> Itera
             checks[f"presets.{name}"] = partial(_model, preset.lora, hub.locate_file)
     checks["evaluation"] = doctor.evaluation
     checks |= {"GPUs": doctor.gpus, "batch": doctor.batch, "SLURM": doctor.slurm}
-    checks |= {"W&B": doctor.wandb, "disk": doctor.disk, "compute": doctor.compute}
-    for subject, check in checks.items():
-        try:
-            yield Finding(subject, *check())
-        except Exception as error:
-            if explain(error) is None:
-                raise
-            yield Finding(subject, "FAIL", str(explain(error)))
+    checks |= {"W&B": doctor.wandb, "download": doctor.download, "disk": doctor.disk}
+    checks |= {"compute": doctor.compute, "memory": doctor.memory}
+    return (examine(subject, check) for subject, check in checks.items())
 
 
-def _model(location: str, locate: Callable[..., Path]) -> Verdict:
+def _model(location: str, locate: Callable[..., Path]) -> Outcome:
     try:
         locate(location, download=False)
     except UserError:
@@ -105,42 +75,24 @@ def _model(location: str, locate: Callable[..., Path]) -> Verdict:
     return "ok", location
 
 
-def _examples(name: str, location: str) -> Verdict:
+def _examples(name: str, location: str) -> Outcome:
     return "ok", f"{count_examples(name, location)} examples"
 
 
-@dataclass
-class _Doctor:
-    recipe: Recipe
-    run: Path
-    cluster: ClusterChecker | None
-    images: dict[str, int] = field(default_factory=dict)  # What each source will yield, if known.
-    ready_made: int = 0  # Triplets.
+class Doctor(Forecast):
+    """Each check is a method. Those of the data count the images, which the forecast then uses."""
 
-    @property
-    def _existing(self) -> Path:
-        return next(folder for folder in (self.run, *self.run.parents) if folder.exists())
-
-    @cached_property
-    def _finished(self) -> set[str]:
-        return {
-            s.stage.name for s in stage_statuses(self.recipe, self.run, ()) if s.state == "finished"
-        }
-
-    def folder(self) -> Verdict:
+    def folder(self) -> Outcome:
         check_folder(self.recipe, self.run)
         refuse_stale(stage_statuses(self.recipe, self.run))
         if not os.access(self._existing, os.W_OK):
             return "FAIL", f"{self._existing} is not writable. Give another --out."
         return "ok", str(self.run)
 
-    def data(self, stage: str) -> Verdict:
+    def data(self, stage: str) -> Outcome:
         settings = self.recipe.sources[stage]
         if stage in self._finished:
-            self.images[stage] = read_counts(self.run, stage)["images"]
             return "ok", f"{self.images[stage]:,} images, already curated"
-        if settings.limit:
-            self.images[stage] = settings.limit * len(settings.parts)
         counts, found = [], []
         for part in settings.parts:
             source = find_source(part, stage)
@@ -155,14 +107,14 @@ class _Doctor:
             return "FAIL", few
         return "ok", "; ".join(found)
 
-    def triplets(self) -> Verdict:
+    def triplets(self) -> Outcome:
         if "triplets" in self._finished:
             self.ready_made = read_counts(self.run, "triplets")["ready_made"]
         else:
             self.ready_made = len(list_triplets(str(self.recipe.triplets.source))[1])
         return "ok", f"{self.ready_made:,} ready-made, so none is rendered"
 
-    def method(self) -> Verdict:
+    def method(self) -> Outcome:
         method, models = find_method(self.recipe.method), self.recipe.models
         try:
             for role in method.models:
@@ -172,7 +124,7 @@ class _Doctor:
         method.check_models(self.recipe)
         return "ok", method.title
 
-    def storage(self) -> Verdict:
+    def storage(self) -> Outcome:
         settings = self.recipe.storage
         if not settings.url or not settings.upload:
             return "ok", f"read-only: {settings.url}" if settings.url else "the run's folder"
@@ -182,17 +134,18 @@ class _Doctor:
         remote.delete(probe)
         return "ok", f"{settings.url} can be written"
 
-    def evaluation(self) -> Verdict:
+    def evaluation(self) -> Outcome:
         settings = self.recipe.evaluate
         check_protocols(settings)
         if not self.recipe.takes_metrics:
-            return "ok", "on held-out images alone"
+            remark = unused_metrics(self.recipe)
+            return ("warn", remark) if remark else ("ok", "on held-out images alone")
         absent = catalogue.locate_weights(settings.metrics, download=False)[1]
         if absent:
             return "warn", f"No weights here yet for {', '.join(absent)}. See `scadapter prefetch`."
         return "ok", ", ".join(settings.protocols) or "on the test pairs"
 
-    def gpus(self) -> Verdict:
+    def gpus(self) -> Outcome:
         if DistributedContext().device.type != "cuda":
             if self.cluster:
                 return (
@@ -207,72 +160,20 @@ class _Doctor:
         gpu = torch.cuda.get_device_properties(0)
         return "ok", f"{torch.cuda.device_count()} x {gpu.name}, {gpu.total_memory / 1e9:.0f} GB"
 
-    def batch(self) -> Verdict:
-        count = self.cluster.processes if self.cluster else count_devices(self.recipe.trainer)
+    def batch(self) -> Outcome:
+        count = self.processes
         plan, total = split_batch(self.recipe, count), self.recipe.adapter.global_batch_size
         return "ok", f"{total} = {count} processes x {plan.passes} passes x {plan.size} samples"
 
-    def slurm(self) -> Verdict:
+    def slurm(self) -> Outcome:
         if not self.cluster:
             here = shutil.which("sbatch")
             return "ok", "give --cluster to test the jobs" if here else "not here, and not needed"
         self.cluster.check()
         return "ok", "it would accept every job"
 
-    def wandb(self) -> Verdict:
+    def wandb(self) -> Outcome:
         mode = os.environ.get("WANDB_MODE", self.recipe.wandb.mode)
         if mode in ("offline", "disabled"):
             return "ok", mode
         return ("ok", "logged in") if is_logged_in() else ("warn", "no login: it will log offline")
-
-    @cached_property
-    def _unit(self) -> UnitCosts | None:
-        try:
-            return estimates.measure_models(self.recipe)
-        except UserError, OSError:  # The models' own lines have said why.
-            return None
-
-    @cached_property
-    def _costs(self) -> dict[str, tuple[float, float]] | None:
-        """The operations and the disk of each stage that is not finished."""
-        if not self._unit or self.images.keys() < self.recipe.sources.keys():
-            return None
-        if self.recipe.data == "pairs":
-            costs = estimates.pair_costs(self.recipe, self._unit, self.images)
-        else:
-            costs = estimates.stage_costs(
-                self.recipe, self._unit, self.images["curate"], ready_made=self.ready_made
-            )
-        return {stage: cost for stage, cost in costs.items() if stage not in self._finished}
-
-    def disk(self) -> Verdict:
-        free = shutil.disk_usage(self._existing).free
-        if self._costs is None:
-            return (
-                "warn",
-                f"{free / 1e9:,.0f} GB free. An estimate needs the models and curate.limit.",
-            )
-        needed = sum(disk for _, disk in self._costs.values())
-        text = f"about {needed / 1e9:,.1f} GB needed, and {free / 1e9:,.0f} GB free"
-        if needed <= free:
-            return "ok", text
-        if self.recipe.storage.url:
-            return "warn", f"{text}. The training shards, which are most of it, go to storage.url."
-        return "FAIL", f"{text}. Give another --out, lower curate.limit, or set storage.url."
-
-    def compute(self) -> Verdict:
-        if self._costs is None:
-            return "warn", "An estimate needs the models and curate.limit."
-        operations = {stage: count for stage, (count, _) in self._costs.items() if count}
-        total = sum(operations.values())
-        shares = ", ".join(f"{stage} {count / total:.0%}" for stage, count in operations.items())
-        hours = total / _ASSUMED_RATE / 3600
-        remark = "Only the UNet and the VAE are counted"
-        if self._unit and self.recipe.data == "triplets":
-            share = estimates.share_of_plain(self.recipe, self._unit, self.images["curate"])
-            remark = f"The whole recipe takes {share:.0%} of the plain way's operations"
-        return "ok", (
-            f"about {total / 1e15:,.2f} PFLOP ({shares or 'nothing is left'}):\n"
-            f"{hours:,.1f} GPU-hours if a GPU sustains {_ASSUMED_RATE / 1e12:.0f} TFLOP/s.\n"
-            + remark
-        )

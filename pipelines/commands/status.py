@@ -1,21 +1,34 @@
 """A run's stages as a table, for `scadapter status` and `run --dry-run`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
 from scadapter.configs.recipe import Recipe
 from scadapter.data.storage.files import read_json
 from scadapter.data.storage.locks import is_busy
+from scadapter.pipelines.reporting.pilot import scaled_usage
+from scadapter.pipelines.reporting.verdict import judge_run
 from scadapter.pipelines.runner.folder import check_folder, check_inputs, is_set_aside
+from scadapter.pipelines.runner.inputs import check_online
 from scadapter.pipelines.runner.planning import Stage
 from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale, stage_statuses
 from scadapter.pipelines.runtime.progress import read_progress
-from scadapter.pipelines.runtime.run_files import ERROR, MANIFEST, RUN_CONFIG
+from scadapter.pipelines.runtime.run_files import ERROR, MANIFEST, PASSED, PREFLIGHT, RUN_CONFIG
 
-Jobs = Mapping[str, Sequence[tuple[str, str]]]  # By stage: each job's id and its state in SLURM.
+
+class JobRecord(NamedTuple):
+    id: str
+    state: str  # In SLURM's queue. Empty once it has left.
+    last_words: str = ""  # The end of its log, if it has left.
+    has_failed: bool = False
+
+
+type Jobs = Mapping[str, Sequence[JobRecord]]  # By stage.
 _PLANS = {
     "new": "run",
     "unfinished": "resume",
@@ -32,6 +45,11 @@ def describe_plan(recipe: Recipe, run: Path, stages: Sequence[Stage], discard_st
         refuse_stale(statuses)
     if any(status.state == "stale" for status in statuses):
         check_inputs(recipe, statuses)
+    check_online(
+        recipe,
+        [s.stage for s in statuses if s.stage in stages and s.state != "finished"],
+        os.environ,
+    )
     rows = []
     for status in statuses:
         plan = _PLANS[status.state]
@@ -45,29 +63,60 @@ def describe_plan(recipe: Recipe, run: Path, stages: Sequence[Stage], discard_st
 def describe_run(run: Path, jobs: Jobs) -> str:
     if not (run / RUN_CONFIG).is_file():
         raise UserError(f"{run} is not a run's folder: it has no {RUN_CONFIG}.")
-    statuses = stage_statuses(load_recipe(str(run / RUN_CONFIG)), run, ())
+    recipe = load_recipe(str(run / RUN_CONFIG))
+    statuses = stage_statuses(recipe, run, ())
     first_open = next((s for s in statuses if s.state != "finished"), None)
-    rows, errors = [("stage", "state", "progress", "time", "jobs")], []
+    rows, errors = [("stage", "state", "progress", "time", "jobs")], {}
+    if own := jobs.get(PREFLIGHT):
+        state, errors[PREFLIGHT] = _preflight(run, own)
+        rows.append((PREFLIGHT, state, "", "", _listed(own)))
     for status in statuses:
-        own = jobs.get(status.stage.name, ())
-        states = {state for _, state in own}
+        name, own = status.stage.name, jobs.get(status.stage.name, ())
+        states = {job.state for job in own}
         running = "RUNNING" in states or (status is first_open and is_busy(run))
-        state = _state(status, running, "PENDING" in states)
-        listed = ", ".join(f"{job} {state}".strip().lower() for job, state in own)
-        rows.append((status.stage.name, state, *_progress(status, running), listed))
-        if (status.folder / ERROR).exists():
-            errors.append(
-                f"Last error in {status.stage.name}: {(status.folder / ERROR).read_text()}"
-            )
-    return "\n".join([_table(rows), *errors])
+        errors[name] = _error(status.folder, own if status is first_open else ())
+        state = _state(status, running, "PENDING" in states, bool(errors[name]))
+        rows.append((name, state, *_progress(status, running), _listed(own)))
+    notes = [f"Last error in {name}: {error}" for name, error in errors.items() if error]
+    verdict = [] if errors.get(PREFLIGHT) else ["", describe_verdict(recipe, run)]
+    return "\n".join([_table(rows), *notes, *verdict])
 
 
-def _state(status: StageStatus, running: bool, queued: bool) -> str:
+def describe_verdict(recipe: Recipe, run: Path) -> str:
+    verdict, usage = judge_run(recipe, run), scaled_usage(recipe, run)
+    is_whole = all((run / stage / MANIFEST).exists() for stage in recipe.stages)
+    lines = [_table(usage)] if usage else []
+    lines += [*verdict.figures, *["Every stage worked."] * is_whole, verdict.headline]
+    return "\n".join(lines)
+
+
+def _preflight(run: Path, jobs: Sequence[JobRecord]) -> tuple[str, str]:
+    """Its state, and why it failed."""
+    if states := {job.state for job in jobs} - {""}:
+        return "running" if "RUNNING" in states else "queued", ""
+    if (run / PREFLIGHT / PASSED).exists():
+        return "passed", ""
+    # Even a launcher that cannot start Python, or a time limit, leaves its reason in the log.
+    error = _error(run / PREFLIGHT, jobs) or "\n".join(job.last_words for job in jobs)
+    return ("failed", f"{error}\nThe jobs after it are cancelled.") if error else ("cancelled", "")
+
+
+def _error(folder: Path, jobs: Sequence[JobRecord]) -> str:
+    if (folder / ERROR).exists():
+        return (folder / ERROR).read_text()
+    return next((job.last_words for job in jobs if job.has_failed), "")
+
+
+def _listed(jobs: Sequence[JobRecord]) -> str:
+    return ", ".join(f"{job.id} {job.state}".strip().lower() for job in jobs)
+
+
+def _state(status: StageStatus, running: bool, queued: bool, failed: bool) -> str:
     if status.state in ("finished", "stale", "outgrown"):
         return status.state
     if running or queued:
         return "running" if running else "queued"
-    if (status.folder / ERROR).exists():
+    if failed:
         return "failed"
     return "stopped" if status.state == "unfinished" else "not started"
 

@@ -10,6 +10,7 @@ from scadapter.pipelines.evaluation.scores import Score, bootstrap, score
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.run_files import read_counts
 
+EXTRACTORS = "held-out renderings"  # The protocol of scores that do not depend on the adapter.
 _EXTRACTOR_SCORES = {
     "silhouette_style": "Cosine silhouette of S(I) by style, on held-out renderings.",
     "silhouette_clip": "The same for the raw embedding.",
@@ -50,7 +51,10 @@ def score_held_out(context: Context, protocol: HeldOutStyles) -> dict[str, Score
             counts["held_out"][key],
             None,
             count,
-            "held-out renderings",
+            EXTRACTORS,
             method.format(counts["gallery"]),
         )
-    return scores
+    scores["right_look"]["chance"] = 1 / len(styles)
+    for key in ("retrieval_content", "retrieval_clip"):
+        scores[key]["chance"] = 1 / counts["gallery"]
+    return {key: one | {"better": "higher"} for key, one in scores.items()}

@@ -4,8 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.evaluation import MAX_PAIRS, EvaluateConfig, FoldersConfig
+from scadapter.configs.evaluation import DEFAULT_METRICS, MAX_PAIRS, EvaluateConfig, FoldersConfig
 from scadapter.configs.locations import local_path
+from scadapter.configs.recipe import Recipe
 from scadapter.data.imaging.images import find_images
 from scadapter.data.imaging.results import ResultGrid
 
@@ -57,4 +58,14 @@ def folders_of_test_split(run: Path) -> FoldersConfig:
     """The test images as plain files, on which any other method can be run too."""
     return FoldersConfig(
         **{role: str(run / "pairs" / "test" / role) for role in ("content", "style")}
+    )
+
+
+def unused_metrics(recipe: Recipe) -> str | None:
+    """What to tell a user who has chosen metrics, and given no images to take them on."""
+    if recipe.takes_metrics or recipe.evaluate.metrics == DEFAULT_METRICS:
+        return None
+    return (
+        "evaluate.metrics are not computed, since there is no protocol to take them on. Set "
+        "evaluate.artistic.content and evaluate.artistic.style to two folders of images."
     )

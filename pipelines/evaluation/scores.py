@@ -28,7 +28,9 @@ def bootstrap(statistic: Callable[..., float], *sizes: int) -> tuple[float, list
         ]
     )
     values = values[np.isfinite(values)]
-    return value, (value - values.mean() + np.percentile(values, [2.5, 97.5])).tolist()
+    bounds = value - values.mean() + np.percentile(values, [2.5, 97.5])
+    # Moved, it could reach what the statistic cannot, such as a share below 0.
+    return value, bounds.clip(min(value, values.min()), max(value, values.max())).tolist()
 
 
 def score(

@@ -91,6 +91,7 @@ class GridScorer:
                 figures = bootstrap(metric.function(results, styles), rows, columns)
                 taken = score(*figures, rows * columns, protocol, metric.meaning, self.hashes[key])
                 scores[key] = taken | {"better": metric.better}
+                scores[key] |= {"chance": metric.chance(columns)} if metric.chance else {}
         return scores
 
     def _extract(self, grid: ResultGrid, recolour: bool) -> tuple[ImageFeatures, ImageFeatures]:

@@ -11,7 +11,9 @@ from scadapter.configs.locations import STANDIN
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import find_method, find_renderer
 from scadapter.models.loading.licences import licence_of
+from scadapter.pipelines.evaluation.held_out import EXTRACTORS
 from scadapter.pipelines.reporting.templates import render_template
+from scadapter.pipelines.reporting.verdict import judge_adapter
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.run_files import read_counts
 
@@ -44,7 +46,12 @@ def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | 
             (role, _public(location), licence_of(location)) for role, location in borrowed.items()
         ],
         counts=counts,
-        scores={name: one for name, one in (scores or {}).items() if one["value"] is not None},
+        verdict=judge_adapter(recipe, context.run),
+        scores={
+            name: one
+            for name, one in (scores or {}).items()
+            if one["value"] is not None and one["protocol"] != EXTRACTORS
+        },
         settings=_public_recipe(recipe),
     )
 

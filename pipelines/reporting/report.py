@@ -10,14 +10,17 @@ from scadapter.data.imaging.images import to_jpeg
 from scadapter.data.imaging.sheets import contact_sheet, thumbnail_side, with_inset
 from scadapter.data.storage.files import write_bytes
 from scadapter.models.inference.pipeline import SCAdapterPipeline
+from scadapter.pipelines.evaluation.held_out import EXTRACTORS
+from scadapter.pipelines.evaluation.inputs import unused_metrics
 from scadapter.pipelines.evaluation.protocols import EvaluationProtocol, FolderPairs
 from scadapter.pipelines.evaluation.scores import Score
 from scadapter.pipelines.reporting.charts import plot_losses
 from scadapter.pipelines.reporting.paper import paper_figures
+from scadapter.pipelines.reporting.pilot import scaled_usage
 from scadapter.pipelines.reporting.templates import inline, render_template
+from scadapter.pipelines.reporting.verdict import judge_adapter
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import REPORT
-from scadapter.pipelines.training.metrics_logger import read_metrics
+from scadapter.pipelines.runtime.run_files import METRICS, REPORT, read_metrics
 
 _CONTENTS, _STYLES = 6, 8  # Shown of each protocol.
 _OMEGAS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -43,11 +46,13 @@ def draw_sheets(
     if not context.recipe.evaluate.baseline:
         shown = protocols[min(1, len(protocols) - 1)]
         write_bytes(context.folder / "omega.jpg", to_jpeg(_sweep(context, shown, pipe, side), 90))
-    plot_losses(read_metrics(context.run / "adapter/metrics.csv"), context.folder / "losses.png")
+    plot_losses(read_metrics(context.run / "adapter" / METRICS), context.folder / "losses.png")
 
 
 def write_report(context: Context, scores: dict[str, Score]) -> None:
     paper = paper_figures(context.recipe, scores)
+    verdict = judge_adapter(context.recipe, context.run)
+    context.tracker.summarise({"verdict": verdict.level, "verdict_reason": verdict.reason})
     pictures = [(context.run / one[0], *one[1:]) for one in _PICTURES]
     pictures = [picture for picture in pictures if picture[0].exists()]
     page = render_template(
@@ -55,6 +60,10 @@ def write_report(context: Context, scores: dict[str, Score]) -> None:
         name=context.run.name,
         stand_in=context.recipe.models.backbone.startswith(STANDIN),
         baseline=context.recipe.evaluate.baseline,
+        verdict=verdict,
+        usage=scaled_usage(context.recipe, context.run),
+        remark=unused_metrics(context.recipe),
+        extractors=EXTRACTORS,
         scores=scores,
         paper=paper,
         pictures=[(heading, caption, inline(path)) for path, _, heading, caption in pictures],

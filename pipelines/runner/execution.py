@@ -24,6 +24,7 @@ from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.distributed import DistributedContext
 from scadapter.pipelines.runtime.run_files import ERROR, RUN_CONFIG, SETTINGS, wandb_group
+from scadapter.pipelines.runtime.usage import recording_usage
 from scadapter.pipelines.training.batch_plan import split_batch
 lazy from scadapter.pipelines.evaluation.split import withhold
 
@@ -143,7 +144,7 @@ def _run_stage(job: Job, status: StageStatus, dist: DistributedContext) -> None:
         (status.folder / ERROR).unlink(missing_ok=True)
         context.tracker.start(job.recipe, job.run, wandb_group(job.run), stage.name, run_id)
     dist.barrier()
-    with _recording_failure(context):
+    with recording_usage(context.folder, dist), _recording_failure(context):
         with _stopping_together(context):
             if dist.is_main_process:
                 migrate_files(context)

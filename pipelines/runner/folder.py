@@ -60,6 +60,12 @@ def check_inputs(recipe: Recipe, statuses: list[StageStatus]) -> None:
             count_examples(name, style.examples)
     if states["evaluate"] != "finished":
         check_protocols(recipe.evaluate)
+        full = load_recipe(recipe.scale_to) if recipe.scale_to else recipe
+        if full.stages != recipe.stages:
+            raise UserError(
+                f"scale_to names {recipe.scale_to}, which has other stages than this "
+                "recipe. Name the recipe that this one is a pilot of, or set scale_to=null."
+            )
 
 
 def is_set_aside(status: StageStatus, stages: Sequence[Stage]) -> bool:

@@ -1,7 +1,7 @@
 """The files and frozen models that stages read from outside the run."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
@@ -30,6 +30,17 @@ def count_examples(name: str, location: str) -> int:
     if not count:
         raise UserError(f"styles.{name}.examples: {location} is not a folder of images.")
     return count
+
+
+def check_online(recipe: Recipe, stages: Iterable[Stage], environment: Mapping[str, str]) -> None:
+    """Refuse a source on the hub, for `stages` that would run with the hub switched off."""
+    is_offline = environment.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    for name in recipe.sources.keys() & {stage.name for stage in stages} if is_offline else ():
+        if any(location.startswith("hf://") for location in recipe.sources[name].weights):
+            raise UserError(
+                f"{name}.source is on the hub, and {name} would run with HF_HUB_OFFLINE set. Unset "
+                f'it, or give stages.{name} of the cluster file env: {{HF_HUB_OFFLINE: "0"}}.'
+            )
 
 
 def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:

@@ -14,6 +14,7 @@ from scadapter.pipelines.runtime.tracking import WandbTracker
 lazy from scadapter.data.imaging.views import Views
 lazy from scadapter.models.diffusion.backbone import Backbone, load_backbone
 lazy from scadapter.models.diffusion.precision import choose_dtype
+lazy from scadapter.models.diffusion.weightless import build_backbone
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Context:
     dist: DistributedContext = field(default_factory=DistributedContext)
     part: tuple[int, int] = (0, 1)  # This process's number among all that share a split stage.
     tracker: WandbTracker = field(default_factory=WandbTracker)
+    has_weights: bool = True  # If not, models are built from their configs, for an estimate.
 
     @property
     def folder(self) -> Path:
@@ -50,11 +52,15 @@ class Context:
         return Shards(self.run / (stage or self.stage), self.recipe.storage)
 
     def load_backbone(self) -> Backbone:
-        device, settings = self.dist.device, self.recipe.trainer
-        backbone = load_backbone(
-            self.recipe.models, device, choose_dtype(settings.precision, device)
-        )
-        if settings.gradient_checkpointing:
+        recipe, device = self.recipe, self.dist.device
+        dtype = choose_dtype(recipe.trainer.precision, device)
+        if self.has_weights:
+            backbone = load_backbone(recipe.models, device, dtype)
+        else:
+            backbone = build_backbone(recipe.models, dtype, recipe.training_controls)
+        # `adapter` has settled this. For the little that `loras` trains, a GPU plays safe.
+        checkpoints = recipe.trainer.gradient_checkpointing
+        if checkpoints or (checkpoints is None and device.type == "cuda"):
             backbone.unet.enable_gradient_checkpointing()
         return backbone
 

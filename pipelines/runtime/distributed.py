@@ -2,7 +2,10 @@
 
 import os
 import re
+import resource
+import shutil
 import subprocess
+import warnings
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -71,10 +74,16 @@ class DistributedContext:
                 )
             return torch.device("cpu")
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+        _try_kernel(device)
         return device
 
-    def connect(self) -> None:
+    def peak_memory(self, on_gpu: bool) -> int:
+        """The most bytes that this process has held on its GPU, or else in main memory."""
+        if on_gpu:
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def connect(self, timeout: timedelta = _HOUR) -> None:
         """Join the process group, which Lightning and DeepSpeed then find and use."""
         if torch_dist.is_initialized():
             return
@@ -85,13 +94,17 @@ class DistributedContext:
             )
             return
         if "MASTER_ADDR" not in os.environ:
+            if not shutil.which("scontrol"):
+                raise UserError(
+                    "There is no scontrol here. Set MASTER_ADDR to the job's first node."
+                )
             hosts = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
             os.environ["MASTER_ADDR"] = subprocess.check_output(hosts, text=True).split()[0]
         job = int(os.environ.get("SLURM_JOB_ID", 0))
         os.environ.setdefault("MASTER_PORT", str(15000 + job % 15000))
         try:
             torch_dist.init_process_group(
-                backend, timeout=_HOUR, rank=self.rank, world_size=self.world_size
+                backend, timeout=timeout, rank=self.rank, world_size=self.world_size
             )
             self._patient = torch_dist.new_group(backend="gloo", timeout=timedelta(days=14))
             self._prompt = torch_dist.new_group(backend="gloo", timeout=_HOUR)
@@ -130,3 +143,18 @@ class DistributedContext:
         if self.world_size > 1:
             torch_dist.all_gather_object(values, value, self._patient if patient else self._prompt)
         return values
+
+
+def _try_kernel(device: torch.device) -> None:
+    """A build of torch may lack kernels for a GPU. Only its warning names one that has them."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            torch.cuda.set_device(device)
+            torch.ones(1, device=device).add_(1).item()
+        except RuntimeError as error:
+            advice = "\n".join(str(warning.message).strip() for warning in caught)
+            raise UserError(
+                f"torch cannot compute on this GPU: {str(error).splitlines()[0]}\n"
+                + (advice or "Install a build of torch that suits it.")
+            ) from None

@@ -6,6 +6,7 @@ import os
 import queue
 import shlex
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ from typing import Any
 lazy import wandb
 
 from scadapter.configs.recipe import Recipe
-from scadapter.data.storage.files import read_json, write_json
 
 log = logging.getLogger(__name__)
-STEP = "trainer/global_step"  # W&B's own step restarts with each offline attempt.
+STEP = "trainer/global_step"
+SUPERSEDED = "superseded"  # In the run's W&B folder: the earlier offline attempts.
 PATIENCE = 60.0  # Seconds to wait for W&B to start, and to finish.
 _announced: set[Path] = set()
 
@@ -39,15 +40,12 @@ class WandbTracker:
         self._thread: threading.Thread | None = None
         self._wandb: Any = None
         self._run: Any = None
-        self._receipt = Path()
-        self.delivered = 0  # The last step that W&B surely has.
-        self._latest = 0  # The last step that it was sent.
+        self._delivered = 0  # The last step that W&B's server has from earlier attempts.
 
     def start(self, recipe: Recipe, run: Path, group: str, stage: str, run_id: str) -> None:
         if "disabled" in (recipe.wandb.mode, os.environ.get("WANDB_MODE")):
             return
-        ready, self._receipt = threading.Event(), run / "wandb" / f"delivered-{run_id}.json"
-        self.delivered = self._latest = read_json(self._receipt) if self._receipt.exists() else 0
+        ready = threading.Event()
 
         def serve() -> None:
             try:
@@ -67,14 +65,13 @@ class WandbTracker:
         ready.wait(PATIENCE)
 
     def log(self, values: dict[str, float], step: int) -> None:
-        self._latest = step
-        self._later(lambda: self._run.log(values | {STEP: step}))
+        self._later(lambda: self._log(values, step))
 
     def summarise(self, values: dict[str, Any]) -> None:
         self._later(lambda: self._run.summary.update(values))
 
-    def image(self, name: str, path: Path, step: int = 0) -> None:
-        self._later(lambda: self._run.log({name: self._wandb.Image(str(path)), STEP: step}))
+    def image(self, name: str, path: Path, step: int | None = None) -> None:
+        self._later(lambda: self._log({name: self._wandb.Image(str(path))}, step))
 
     def table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         data = [list(row) for row in rows]
@@ -92,12 +89,18 @@ class WandbTracker:
     def finish(self, failed: bool = False) -> None:
         if thread := self._thread:
             self._later(lambda: self._run.finish(exit_code=int(failed)))
-            self._later(lambda: write_json(self._receipt, self._latest))
             self._calls.put(None)
             thread.join(PATIENCE)
             if thread.is_alive():
                 log.warning("W&B has not finished uploading. `wandb sync` sends the rest.")
                 threading.Thread(target=self._drop_service, daemon=True).start()
+
+    def _log(self, values: dict[str, Any], step: int | None) -> None:
+        """W&B gathers all that has one `step` into one row."""
+        if step is None:
+            self._run.log(values | {STEP: 0})
+        elif step > self._delivered:
+            self._run.log(values | {STEP: step}, step=step)
 
     def _drop_service(self) -> None:
         """Or the next stage would meet the same broken one, and our exit would wait for it."""
@@ -130,6 +133,10 @@ class WandbTracker:
                 settings=wandb.Settings(console="off", init_timeout=PATIENCE / 2),
             )
 
+        earlier = list(run.glob(f"wandb/offline-run-*-{run_id}"))
+        for folder in earlier:  # This attempt sends all again, so syncing both would repeat steps.
+            (run / "wandb" / SUPERSEDED).mkdir(exist_ok=True)
+            folder.rename(run / "wandb" / SUPERSEDED / f"{folder.name}-{uuid.uuid4().hex[:6]}")
         self._wandb, reason = wandb, "W&B is set to offline"
         if "offline" not in (recipe.wandb.mode, os.environ.get("WANDB_MODE")):
             reason = "There is no W&B login"
@@ -142,11 +149,10 @@ class WandbTracker:
             self._run = init("offline")
             if run not in _announced:
                 _announced.add(run)
-                folder = shlex.quote(str(run / "wandb"))
+                quoted = shlex.quote(str(run / "wandb"))
                 log.info(
-                    "%s, so it logs to disk. To upload: wandb sync %s/offline-*", reason, folder
+                    "%s, so it logs to disk. To upload: wandb sync %s/offline-*", reason, quoted
                 )
-        # Online, the server may have more than an attempt that was killed could confirm.
         if self._run.resumed:
-            self.delivered = max(self.delivered, int(self._run.summary.get(STEP, 0)))
+            self._delivered = int(self._run.summary.get(STEP, 0))
         self._run.define_metric("*", step_metric=STEP)

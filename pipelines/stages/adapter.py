@@ -1,6 +1,7 @@
 """Train the adapter of the recipe's method."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,15 +10,16 @@ from safetensors.torch import save_file
 from scadapter.configs.registry import find_method
 from scadapter.data.seeds import derive_seed
 from scadapter.data.storage.files import atomic
+from scadapter.pipelines.estimates.memory import fit_to_device
 from scadapter.pipelines.evaluation.split import warn_of_trained_protocols
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import list_checkpoints
+from scadapter.pipelines.runtime.run_files import GAIN, METRICS, list_checkpoints, read_metrics
 from scadapter.pipelines.runtime.trainers import BatchLoader, Trainer
 from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.pipelines.training.callback import TrainingCallback
 from scadapter.pipelines.training.checkpoints import load_checkpoint, newest_sound_checkpoint
-from scadapter.pipelines.training.metrics_logger import read_metrics
+from scadapter.pipelines.training.metrics_logger import replay_to_wandb
 from scadapter.pipelines.training.module import MethodModule
 from scadapter.pipelines.training.strategies import strategy_name, trainer_options
 
@@ -30,10 +32,13 @@ def work(context: Context) -> None:
     path = dist.broadcast(newest_sound_checkpoint(context.folder) if dist.is_main_process else None)
     resumed = load_checkpoint(path) if path else None
     start = resumed.step if resumed else 0
+    replay_to_wandb(context, start)
     if start == steps:
         return
     if dist.is_main_process:
         warn_of_trained_protocols(context)
+    recipe = fit_to_device(recipe, dist)
+    context = replace(context, recipe=recipe)
     plan, module = split_batch(recipe, dist.world_size), build_module(context)
 
     def load(index: int) -> Any:
@@ -42,9 +47,10 @@ def work(context: Context) -> None:
 
     loader = BatchLoader(context, range(start * plan.passes, steps * plan.passes), load)
     log.info(
-        "adapter: from step %d on %s; a batch is %d processes x %d passes x %d samples (%s, %s).",
+        "adapter: from step %d on %s; a batch is %d processes x %d passes x %d samples (%s, %s%s).",
         *(start, strategy_name(recipe, dist), dist.world_size, plan.passes, plan.size),
         *(dist.device.type, str(module.backbone.dtype).removeprefix("torch.")),
+        ", checkpointing" * bool(recipe.trainer.gradient_checkpointing),
     )
     with context.progress(steps, start, "steps") as progress:
         callback = TrainingCallback(context, module, progress, resumed)
@@ -62,9 +68,9 @@ def finish(context: Context) -> dict[str, Any]:
     weights = checkpoint.part("ema" if settings.ema_decay else "weights")
     with atomic(context.folder / WEIGHTS) as partial:
         save_file(weights, partial)
-    rows = read_metrics(context.folder / "metrics.csv")
+    rows = read_metrics(context.folder / METRICS)
     # The last step has none if a signal cut its validation short.
-    latest = {k: v for row in rows[-1:] for k, v in row.items() if k.startswith("val_")}
+    latest = {k: v for row in rows[-1:] for k, v in row.items() if k.startswith(("val_", GAIN))}
     parameters = sum(weight.numel() for weight in checkpoint.part("exp_avg").values())
     return {"steps": settings.steps, "parameters": parameters} | latest
 

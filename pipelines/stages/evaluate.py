@@ -12,8 +12,10 @@ from scadapter.models.inference.pipeline import SCAdapterPipeline
 from scadapter.models.loading import export
 from scadapter.models.loading.weight_files import file_digest
 from scadapter.models.metrics.catalogue import SIZE
+from scadapter.pipelines.estimates.scaling import scale_factors
 from scadapter.pipelines.evaluation import clusters
 from scadapter.pipelines.evaluation.held_out import score_held_out
+from scadapter.pipelines.evaluation.inputs import unused_metrics
 from scadapter.pipelines.evaluation.protocols import (
     EvaluationProtocol,
     FolderPairs,
@@ -29,7 +31,7 @@ from scadapter.pipelines.reporting.charts import plot_clusters
 from scadapter.pipelines.reporting.model_card import model_card
 from scadapter.pipelines.reporting.report import draw_sheets, write_report
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import MANIFEST
+from scadapter.pipelines.runtime.run_files import MANIFEST, SCALING
 
 log = logging.getLogger(__name__)
 _NOTES = "scored"
@@ -62,6 +64,10 @@ def finish(context: Context) -> dict[str, Any]:
     scores |= _score_folders(context, [p for p in protocols if isinstance(p, FolderPairs)], pipe)
     scores |= _score_clusters(context, pipe)
     write_json(context.folder / "metrics.json", scores)
+    if context.recipe.scale_to:
+        write_json(context.folder / SCALING, scale_factors(context.recipe, context.run))
+    if remark := unused_metrics(context.recipe):
+        log.warning("%s", remark)
     draw_sheets(context, protocols, pipe)
     write_report(context, scores)
     _complete_card(context, scores)

@@ -13,8 +13,10 @@ from scadapter.data.storage.files import write_bytes
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.progress import Progress
+from scadapter.pipelines.runtime.run_files import sample_sheet_path
 from scadapter.pipelines.training import optimiser_state
 from scadapter.pipelines.training.checkpoints import Checkpoint, save_checkpoint
+from scadapter.pipelines.training.divergence import DivergenceCheck
 from scadapter.pipelines.training.metrics_logger import MetricsLogger
 from scadapter.pipelines.training.module import MethodModule
 from scadapter.pipelines.training.validation import sample_grid, validation_losses
@@ -35,6 +37,7 @@ class TrainingCallback(lightning.Callback):
         self.context, self.module, self.settings = context, module, context.recipe.adapter
         self.progress, self._resumed = progress, resumed
         self.step = resumed.step if resumed else 0
+        self._check_divergence = DivergenceCheck(module.to(context.dist.device))
         self.ema = None
         if self.settings.ema_decay:
             self.ema = copy.deepcopy(module.adapter).requires_grad_(False).to(context.dist.device)
@@ -103,7 +106,7 @@ class TrainingCallback(lightning.Callback):
         self.metrics_logger.add_validation(self.step, losses)
         sheet = sample_grid(self.module, adapter) if self.settings.sample_images else None
         if sheet and self.context.dist.is_main_process:
-            path = self.context.folder / "samples" / f"step-{self.step:09d}.jpg"
+            path = sample_sheet_path(self.context.folder, self.step)
             write_bytes(path, to_jpeg(sheet))
             self.context.tracker.image("samples", path, self.step)
         self.metrics_logger.reset()  # Validation is no part of the next row's time.
@@ -124,6 +127,7 @@ class TrainingCallback(lightning.Callback):
     def _save(self) -> None:
         module, dist = self.module, self.context.dist
         self.metrics_logger.check_finite(self.step)
+        self._check_divergence(self.step)
         tensors = optimiser_state.gather(module, keep=dist.is_main_process)
         if dist.is_main_process:
             for part, network in (("weights", module.adapter), ("ema", self.ema)):

@@ -2,11 +2,9 @@
 
 import csv
 import math
-import resource
 import time
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,37 +12,41 @@ from torch import Tensor
 from scadapter.configs.errors import UserError
 from scadapter.data.storage.files import write_csv
 from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.run_files import (
+    GAIN,
+    GAIN_ERROR,
+    METRICS,
+    SHUFFLED,
+    read_metrics,
+    sample_sheet_path,
+)
 
 _FIGURES = (
     *("grad_norm", "learning_rate", "samples_per_second", "data_wait", "memory_gb"),
-    "sample_checksum",
+    *("sample_checksum", "step_seconds"),
 )
 
 
-def read_metrics(path: Path) -> list[dict[str, float]]:
-    """Each row's filled cells. A last line that a kill cut short is left out."""
-    whole_lines = path.read_text().rpartition("\n")[0].splitlines()
-    rows = csv.DictReader(whole_lines)
-    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+def replay_to_wandb(context: Context, start: int) -> None:
+    """Send the rows and sample grids up to step `start` that W&B does not have."""
+    for row in read_metrics(context.folder / METRICS):
+        if (step := int(row.pop("step"))) <= start:
+            context.tracker.log(row, step)
+            if (sheet := sample_sheet_path(context.folder, step)).exists():
+                context.tracker.image("samples", sheet, step)
 
 
 class MetricsLogger:
     """Sums stay on the device between rows, so that a step need not wait for the GPU."""
 
     def __init__(self, context: Context, terms: Sequence[str], start: int) -> None:
-        self.context, self.path = context, context.folder / "metrics.csv"
-        self.terms = terms
+        self.context, self.path = context, context.folder / METRICS
+        self.terms, self._last_step = terms, start
         losses, validated = ([f"{kind}_{term}" for term in terms] for kind in ("loss", "val"))
-        self.columns = ["step", *losses, *_FIGURES, *validated]
+        self.columns = ["step", *losses, *_FIGURES, *validated, SHUFFLED, GAIN, GAIN_ERROR]
         self.reset()
         if context.dist.is_main_process:  # Steps after the checkpoint are about to be taken again.
-            rows = read_metrics(self.path) if self.path.exists() else []
-            rows = [row for row in rows if row["step"] <= start]
-            self._rewrite(rows)
-            # A signal to the whole job kills W&B's service too, with the rows that it still held.
-            for row in rows:
-                if (step := int(row.pop("step"))) > context.tracker.delivered:
-                    context.tracker.log(row, step)
+            self._rewrite([row for row in read_metrics(self.path) if row["step"] <= start])
 
     def reset(self) -> None:
         self._values: dict[str, list[Tensor]] = {name: [] for name in self.columns}
@@ -85,8 +87,9 @@ class MetricsLogger:
         return row | {
             "learning_rate": learning_rate,
             "samples_per_second": samples / seconds,
+            "step_seconds": seconds * dist.world_size / (step - self._last_step),  # Of all devices.
             "data_wait": waited / dist.world_size / seconds,  # A share of the time.
-            "memory_gb": _peak_memory(dist.device) / 1e9,
+            "memory_gb": dist.peak_memory(dist.device.type == "cuda") / 1e9,
             "sample_checksum": checksum % 1e9,  # Equal in runs that saw the same samples.
         }
 
@@ -95,12 +98,12 @@ class MetricsLogger:
             with self.path.open("a", newline="") as file:
                 csv.writer(file).writerow(self._cells(row | {"step": step}))
             self.context.tracker.log(row, step)
+        self._last_step = step
         self.reset()
 
-    def add_validation(self, step: int, losses: dict[str, float]) -> None:
+    def add_validation(self, step: int, figures: dict[str, float]) -> None:
         """Complete the row of `step`, which is the last one."""
-        if losses and self.context.dist.is_main_process:
-            figures = {f"val_{term}": value for term, value in losses.items()}
+        if figures and self.context.dist.is_main_process:
             *earlier, last = read_metrics(self.path)
             self._rewrite([*earlier, last | figures])
             self.context.tracker.log(figures, step)
@@ -114,9 +117,3 @@ class MetricsLogger:
         return [
             int(v) if v is not None and v == int(v) else v and float(f"{v:.7g}") for v in values
         ]
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

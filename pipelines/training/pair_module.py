@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
+
 from scadapter.configs.export import ExportConfig
 from scadapter.configs.registry import find_method
-from scadapter.data.datasets.pairs import ROLES, Pair, PairBatch, PairDataset
+from scadapter.data.datasets.pairs import CROPS, ROLES, Pair, PairBatch, PairDataset
 from scadapter.data.datasets.triplets import LatentShape
 from scadapter.data.imaging.pixels import to_image
 from scadapter.models.diffusion.adapters import ImageEncoder
@@ -22,16 +24,22 @@ class PairModule(MethodModule):
 
     encoder: ImageEncoder
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, has_data: bool = True) -> None:
         recipe, backbone = context.recipe, context.load_backbone()
         method, config = find_method(recipe.method), ExportConfig.from_recipe(recipe)
-        encoder = method.encoder(config).requires_grad_(False).to(backbone.device)
+        encoder = self.build_encoder(context).requires_grad_(False).to(backbone.device)
         adapter = method.adapter(config, backbone.pipe, encoder).to(backbone.device)
         super().__init__(context, backbone, adapter)
         vars(self)["encoder"] = encoder  # Not as a submodule: it is frozen.
-        latents, withheld = LatentShape(*backbone.latent_shape), read_withheld(context.folder)
-        self.pairs = PairDataset(context.run, recipe, latents, withheld.images)
-        self.validation_samples = self.pairs.validation
+        self.latents = LatentShape(*backbone.latent_shape)
+        if has_data:
+            withheld = read_withheld(context.folder).images
+            self.pairs = PairDataset(context.run, recipe, self.latents, withheld)
+            self.validation_samples = self.pairs.validation
+
+    @staticmethod
+    def build_encoder(context: Context) -> ImageEncoder:
+        return find_method(context.recipe.method).encoder(ExportConfig.from_recipe(context.recipe))
 
     def load(self, step: int, slots: range) -> PairBatch:
         positions = [step * self.settings.global_batch_size + slot for slot in slots]
@@ -41,6 +49,15 @@ class PairModule(MethodModule):
     def load_validation(self, samples: list[Pair]) -> PairBatch:
         seeds = [(self.context.recipe.seed, one.content.row, one.style.row) for one in samples]
         return self.pairs.batch(samples, seeds)
+
+    def load_blank(self, size: int) -> PairBatch:
+        side = self.context.recipe.resolution
+        draws = self.latents.blank(size, side) | {"corners": torch.rand(size, CROPS, 2)}
+        content, style, recoloured = torch.rand(3, size, 3, side, side)
+        rebuilds_style = torch.ones(size, dtype=torch.bool)
+        return PairBatch(
+            [], content, style, draws, rebuilds_style, recoloured, draws, torch.arange(size)
+        )
 
     def grid_images(self) -> tuple[list[InputImage], dict[str, InputImage]]:
         contents, styles = map(self._held_out_images, ROLES)

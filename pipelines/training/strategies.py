@@ -1,4 +1,4 @@
-"""One device, DDP or DeepSpeed ZeRO-2, on the ranks' own process group."""
+"""One device, DDP or DeepSpeed ZeRO, on the ranks' own process group."""
 
 import logging
 import os
@@ -14,9 +14,11 @@ from scadapter.configs.recipe import Recipe
 from scadapter.pipelines.runtime.distributed import DistributedContext
 from scadapter.pipelines.training.batch_plan import BatchPlan
 
+_BUCKET = 6_250_000  # Numbers: 25 MB, as in DDP.
+
 
 def strategy_name(recipe: Recipe, dist: DistributedContext) -> str:
-    """DeepSpeed on several nodes. On one, ZeRO has too little to shard to pay for its traffic."""
+    """DeepSpeed on several nodes. On one, ZeRO has too little to shard to be worth its start."""
     name = recipe.trainer.strategy
     if name == "deepspeed" or (name == "auto" and dist.nodes > 1):
         return "deepspeed"
@@ -37,21 +39,28 @@ def trainer_options(recipe: Recipe, dist: DistributedContext, plan: BatchPlan) -
         device = torch.device(dist.device.type, dist.device.index or 0)
         _prepare_deepspeed(device)
         config = _zero_config(recipe, plan)
-        strategy = Zero2(config=config, parallel_devices=[device] * dist.local_size, **placement)
+        strategy = ZeroStrategy(
+            config=config, parallel_devices=[device] * dist.local_size, **placement
+        )
     # The strategy's own list counts. Lightning would check a larger number against the GPUs that
     # this process sees, which may be only its own.
     return options | {"strategy": strategy, "num_nodes": dist.nodes, "devices": 1}
 
 
 def _zero_config(recipe: Recipe, plan: BatchPlan) -> dict[str, Any]:
-    """ZeRO-2 without a bf16 or fp16 section, which would cast the adapter and its inputs."""
+    """ZeRO-1, since ZeRO-2 would send the gradients after every accumulated pass.
+
+    It has no bf16 or fp16 section, which would cast the adapter and its inputs.
+    """
     return {
         "train_micro_batch_size_per_gpu": plan.size,
         "gradient_clipping": recipe.adapter.max_grad_norm,
         "zero_optimization": {
-            "stage": 2,
-            "reduce_bucket_size": 25_000_000,  # The default would set 2 GB aside.
-            "allgather_bucket_size": 25_000_000,
+            "stage": 1,
+            "overlap_comm": True,  # A bucket is sent as soon as the backward pass has filled it.
+            "use_multi_rank_bucket_allreduce": False,  # A gradient goes only to its owner.
+            "reduce_bucket_size": _BUCKET,
+            "allgather_bucket_size": _BUCKET,
         },
     }
 
@@ -61,9 +70,19 @@ def _prepare_deepspeed(device: torch.device) -> None:
     deepspeed.utils.logging.logger.setLevel(logging.ERROR)
     if device.type == "cpu":  # It would compile this optional all-reduce: a minute, and g++.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.comm.reduce = _reduce_on_cpus
 
 
-class Zero2(DeepSpeedStrategy):
+def _reduce_on_cpus(tensor: Tensor, owner: int, group: Any) -> None:
+    """Each other rank sends its `tensor` once, as under NCCL. Gloo's own `reduce` sends more."""
+    is_owner, size = torch.distributed.get_rank() == owner, torch.distributed.get_world_size(group)
+    parts = [torch.empty_like(tensor) for _ in range(size)] if is_owner else None
+    torch.distributed.gather(tensor, parts, owner, group)
+    if parts:
+        torch.sum(torch.stack(parts), 0, out=tensor)
+
+
+class ZeroStrategy(DeepSpeedStrategy):
     """Lightning's strategy without its insistence on CUDA devices numbered from 0."""
 
     def setup_environment(self) -> None:

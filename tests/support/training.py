@@ -6,9 +6,8 @@ import signal
 import pytest
 
 from scadapter.pipelines.runtime import stopping
-from scadapter.pipelines.runtime.run_files import list_checkpoints
+from scadapter.pipelines.runtime.run_files import list_checkpoints, read_metrics
 from scadapter.pipelines.training.callback import TrainingCallback
-from scadapter.pipelines.training.metrics_logger import read_metrics
 from tests.support.runs import QUIET, cli, weight_gap
 
 ONLY = ("--only", "adapter")

@@ -21,6 +21,7 @@ METHOD = replace(
     title="IP-Adapter baseline",
     adapter=lambda config, pipe, encoder: IPAdapter(pipe.unet, encoder.size),
     module=lambda context: IPAdapterModule(context),
+    rehearsal=lambda context: IPAdapterModule(context, has_data=False),
     export=_export,
     has_extractors=False,
     warm_starts=False,

@@ -49,6 +49,7 @@ METHOD = Method(
         pipe.unet, encoder.size, config.network, config.patch_statistics
     ),
     module=lambda context: SCAdapterModule(context),
+    rehearsal=lambda context: SCAdapterModule(context, has_data=False),
     cost=_cost,
     export=_export,
     has_extractors=True,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch.utilities import move_data_to_device
 from safetensors.torch import load_file
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.triplets import ORIGINAL
 from scadapter.data.datasets.dropout import Dropout
-from scadapter.data.datasets.reader import SampleReader
+from scadapter.data.datasets.reader import SampleReader, Tensors
 from scadapter.data.datasets.renderings import Rendering, Renderings
 from scadapter.data.datasets.schedule import Schedule
 from scadapter.data.datasets.triplets import (
@@ -29,7 +30,7 @@ from scadapter.models.inference.input_images import InputImage
 from scadapter.models.inference.requests import Request
 from scadapter.models.scadapter.adapter import Condition, PromptAdapter
 from scadapter.models.scadapter.extractors import Extractors
-from scadapter.models.scadapter.loading import starting_adapter
+from scadapter.models.scadapter.loading import clip_architecture, starting_adapter
 from scadapter.models.scadapter.objective import SCAdapterObjective
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.encoders import FrozenEncoders
@@ -56,6 +57,18 @@ def read_extractors(context: Context) -> Extractors:
     return Extractors(source=context.recipe.extractor.content, **weights)
 
 
+def _blank_extractors(recipe: Recipe) -> Extractors:
+    embedding, vision = clip_architecture(recipe.models.location("clip"))
+    projector, count = (
+        torch.ones(vision.get("width", embedding), embedding),
+        recipe.extractor.patch_statistics,
+    )
+    basis = torch.zeros(2, count) if count else None
+    return Extractors(
+        projector / len(projector), torch.zeros_like(projector), recipe.extractor.content, basis
+    )
+
+
 def _control_reader(context: Context) -> ControlReader:
     readers = (SampleReader(context.shards(one), context.views) for one in ("curate", "triplets"))
     control = context.recipe.triplets.sampling.control
@@ -66,14 +79,29 @@ def _control_reader(context: Context) -> ControlReader:
 
 class SCAdapterModule(MethodModule):
     terms = ("vanilla", "consistency")
+    reference_term = "consistency"
 
-    def __init__(self, context: Context) -> None:
-        recipe, settings, backbone = context.recipe, context.recipe.adapter, context.load_backbone()
-        adapter, extractors = self.build_networks(recipe, backbone.unet, read_extractors(context))
+    def __init__(self, context: Context, has_data: bool = True) -> None:
+        recipe, backbone = context.recipe, context.load_backbone()
+        if not context.has_weights:
+            cold = recipe.adapter.model_copy(update={"init": None})
+            recipe = recipe.model_copy(update={"adapter": cold})
+        extractors = read_extractors(context) if has_data else _blank_extractors(recipe)
+        adapter, extractors = self.build_networks(recipe, backbone.unet, extractors)
         super().__init__(context, backbone, adapter)
         self.encoders = FrozenEncoders(recipe, backbone.device)
         extractors = extractors.to(backbone.device)
-        self.objective = SCAdapterObjective(backbone, extractors, settings.consistency_weight)
+        self.objective = SCAdapterObjective(backbone, extractors, self.settings.consistency_weight)
+        if has_data:
+            self._open_data()
+
+    def _open_data(self) -> None:
+        context, recipe, settings, backbone = (
+            self.context,
+            self.context.recipe,
+            self.settings,
+            self.backbone,
+        )
         # Live and cached training differ only in which stage's shards are read.
         stages = ("curate", "triplets") if settings.features == "live" else ("encode", "encode")
         images, styled = (SampleReader(context.shards(stage), context.views) for stage in stages)
@@ -121,6 +149,39 @@ class SCAdapterModule(MethodModule):
             return MicroBatch(vanilla=self.held_out.vanilla(samples, seeds))
         return MicroBatch(consistency=self.held_out.consistency(samples, seeds))
 
+    def load_shuffled(self, samples: list[Rendering]) -> MicroBatch | None:
+        if not (batch := self.load_validation(samples).consistency):
+            return None
+        rows = self.held_out.renderings.rows
+
+        def wrong_reference(target: Rendering) -> Tensors:
+            others = [row for row in rows if row.content != target.content]
+            others = [row for row in others if row.style != target.style or row.reference]
+            rng = derive_rng(self.context.recipe.seed, "shuffled", target.content, target.style)
+            # Where there is a choice, not an untouched image, which is never a right reference.
+            others = [row for row in others if row.style != ORIGINAL] or others
+            other = others[rng.integers(len(others))]
+            return self.held_out.without_latents(other.reference or other.sample_id, 0)
+
+        return MicroBatch(
+            consistency=batch._replace(references=list(map(wrong_reference, samples)))
+        )
+
+    def load_blank(self, size: int) -> MicroBatch:
+        side, width = self.context.recipe.resolution, len(self.objective.extractors.tuned)
+        latents = LatentShape(*self.backbone.latent_shape)
+        features = {"colour": torch.ones(size, width), "grey": torch.ones(size, width)}
+        features["patches"] = torch.zeros(size, 1)
+        draws = latents.blank(size, side)
+        target = features | {"frame": draws["frame"], "moments": draws["noise"].repeat(1, 2, 1, 1)}
+        draws |= dict.fromkeys(("drop_content", "drop_style"), torch.zeros(size, dtype=torch.bool))
+        control = torch.zeros(size, 3, side, side) if self.settings.controlnet else None
+        vanilla = TripletBatch([], self.backbone.blank_tokens(size), target, draws, control=control)
+        references = [{key: value[row] for key, value in features.items()} for row in range(size)]
+        has_triplets = self.settings.consistency_weight and self.settings.consistency_probability
+        triplets = vanilla._replace(content=features, references=references)
+        return MicroBatch(vanilla, triplets if has_triplets else None)
+
     def sample_losses(self, adapter: Any, batch: MicroBatch, training: bool) -> dict[str, Tensor]:
         return {term: self._loss(adapter, part) for term, part in batch._asdict().items() if part}
 
@@ -147,11 +208,12 @@ class SCAdapterModule(MethodModule):
             return InputImage(record.image(), self.context.recipe.resolution)
 
         contents = self.originals[:-1][: self.settings.sample_images]
-        return list(map(image, contents)), {row.style: image(row) for row in self._references()}
+        self._grid_rows = {image(row): row for row in self._references()}
+        return list(map(image, contents)), {row.style: one for one, row in self._grid_rows.items()}
 
     def grid_conditioning(self, adapter: Any, row: int, requests: list[Request]) -> dict[str, Any]:
         """The features come from the cache, so that training need not load CLIP."""
-        rows = self.originals[row], *self._references()
+        rows = self.originals[row], *(self._grid_rows[one.styles[0]] for one in requests)
         read = [self.batches.styled.read(one.sample_id, 0)[0] for one in rows]
         content, *references = move_data_to_device(read, self.backbone.device)
         images = (

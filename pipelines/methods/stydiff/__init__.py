@@ -49,6 +49,7 @@ METHOD = Method(
         pipe, encoder.features.scales, encoder.settings
     ),
     module=lambda context: StyDiffModule(context),
+    rehearsal=lambda context: StyDiffModule(context, has_data=False),
     cost=_cost,
     check_models=_check_vdvae,
 )

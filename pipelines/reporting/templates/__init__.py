@@ -16,6 +16,11 @@ def interval(bounds: Sequence[float] | None) -> str:
     return " to ".join(map(figure, bounds or ()))
 
 
+def at_chance(score: dict[str, Any]) -> bool:
+    """Whether guessing could have given the score."""
+    return "chance" in score and (score["interval"] or [score["value"]])[0] <= score["chance"]
+
+
 def inline(picture: Path) -> str:
     kind = "png" if picture.suffix == ".png" else "jpeg"
     return f"data:image/{kind};base64,{base64.b64encode(picture.read_bytes()).decode()}"
@@ -32,4 +37,5 @@ def render_template(name: str, /, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"figure": figure, "interval": interval}
+    environment.tests["at_chance"] = at_chance
     return environment.get_template(name).render(values)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.registry import find_renderer
-from scadapter.configs.triplets import ORIGINAL
+from scadapter.configs.triplets import CALIBRATION_IMAGES, ORIGINAL, PALETTE_ONLY_IMAGES
 from scadapter.data.datasets.captions import subject
 from scadapter.data.grouping import in_batches
 from scadapter.data.imaging.images import to_jpeg
@@ -44,7 +44,6 @@ from scadapter.pipelines.runtime.stage_outputs import read_media, read_style
 from scadapter.pipelines.runtime.trainers import Predictor
 from scadapter.pipelines.stages.curate.picks import read_picks
 from scadapter.pipelines.stages.triplets import ready_made
-from scadapter.pipelines.stages.triplets.calibration import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES
 from scadapter.pipelines.stages.triplets.references import (
     Samples,
     describe_reference,

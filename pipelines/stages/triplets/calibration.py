@@ -8,8 +8,6 @@ import torch
 
 from scadapter.models.metrics.plain import edge_maps
 
-CALIBRATION_IMAGES = 100  # Contents, for each threshold of each style.
-PALETTE_ONLY_IMAGES = 40
 _LEAST_WINS = 0.6  # Low, since a style that is mostly its palette leaves its LoRA little to add.
 _TIE = 1e-3  # Batches round differently.
 _UNRELATED_QUANTILE = 0.99

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.triplets import ORIGINAL
+from scadapter.configs.triplets import CALIBRATION_IMAGES, ORIGINAL
 from scadapter.data.imaging.images import to_jpeg
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.imaging.sheets import contact_sheet, crossed_out, titled_sheet, with_inset
@@ -31,7 +31,6 @@ from scadapter.models.metrics.plain import EDGE_SIDE
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.stage_outputs import read_style
 from scadapter.pipelines.stages.triplets.calibration import (
-    CALIBRATION_IMAGES,
     Shifts,
     filter_by_style,
     structure_threshold,

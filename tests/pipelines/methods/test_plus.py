@@ -18,7 +18,7 @@ from scadapter.data.storage.shards import HELD_OUT, RENDERINGS
 from scadapter.models.diffusion.sampling import make_control_images, seeded
 from scadapter.models.inference import transfer
 from scadapter.models.teachers.renderer import load_teacher
-from scadapter.pipelines.commands import estimates
+from scadapter.pipelines.estimates import operations
 from scadapter.pipelines.runtime.stage_outputs import read_media
 from scadapter.pipelines.stages.adapter import build_module
 from scadapter.pipelines.standins import PAINTER
@@ -168,9 +168,9 @@ def test_styleid_teaches_on_sdxl_with_buckets(settings, tmp_path):
 
 def test_styleids_renderings_are_counted_in_the_cost(plus):
     recipe = load_recipe(str(plus / "config.yaml"), ["models.teacher=null"])
-    unit = estimates.measure_models(recipe)
+    unit = operations.measure_models(recipe)
     each = 3 * 2 * unit.unet + 2 * unit.vae_encode + unit.vae_decode
-    assert estimates.stage_costs(recipe, unit, 99)["triplets"].operations == (9 + 3) * 2 * each
+    assert operations.stage_costs(recipe, unit, 99)["triplets"].operations == (9 + 3) * 2 * each
 
 
 def test_other_weights_are_no_teacher(smoke, tmp_path):

@@ -1,24 +1,22 @@
 """What a recipe will cost in disk and in operations, counted from its models' configs."""
 
-import json
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import open_clip
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch.utils.flop_counter import FlopCounterMode
 
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import find_method
 from scadapter.configs.sampling import SamplingConfig
-from scadapter.configs.triplets import StyleConfig
+from scadapter.configs.triplets import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES, StyleConfig
 from scadapter.models.diffusion.costs import UnitCosts
-from scadapter.models.loading import hub
+from scadapter.models.diffusion.weightless import build_unet, build_vae
+from scadapter.models.scadapter.loading import build_vision_tower, clip_architecture
 from scadapter.models.teachers.renderer import TeacherConfig
-from scadapter.pipelines.stages.triplets.calibration import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES
 
+ASSUMED_RATE = 150e12  # A GPU's operations a second, for turning a count into hours.
 PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
 _JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
 _TYPICAL_ASPECT = 1.4
@@ -34,12 +32,8 @@ class Cost(NamedTuple):
 def measure_models(recipe: Recipe) -> UnitCosts:
     """Count each model's operations on the meta device, which needs no weights."""
     models, side = recipe.models, recipe.resolution
-    backbone = hub.locate_configs(models.backbone)
-    vae_folder = hub.locate_configs(models.vae) if models.vae else backbone / "vae"
-    clip = hub.locate_configs(models.location("clip")) if recipe.data == "triplets" else None
     with torch.device("meta"):
-        unet = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(backbone / "unet"))
-        vae = AutoencoderKL.from_config(AutoencoderKL.load_config(vae_folder))
+        unet, vae = build_unet(models), build_vae(models)
         pixels = torch.zeros(1, 3, side, side)
         latents = vae.encode(pixels).latent_dist.mean
         text = torch.zeros(1, 77, unet.config.cross_attention_dim)
@@ -55,11 +49,10 @@ def measure_models(recipe: Recipe) -> UnitCosts:
             _count(lambda: vae.decode(latents)),
             unet,
         )
-        if not clip:
+        if recipe.data != "triplets":
             return UnitCosts(*diffusion)
-        config = json.loads((clip / hub.OPEN_CLIP.config).read_bytes())["model_cfg"]
-        embedding, vision = config["embed_dim"], config["vision_cfg"]
-        visual = open_clip.model._build_vision_tower(embedding, vision).eval()
+        embedding, vision = clip_architecture(models.location("clip"))
+        visual = build_vision_tower(models.location("clip"))
         return UnitCosts(
             *diffusion,
             _count(lambda: visual(torch.zeros(1, 3, *visual.image_size))),
@@ -83,6 +76,15 @@ def sampling_cost(
     branches = 1 + (sampling.guidance > 1)
     control = unit.controlnet * (sampling.control != "none") * (1 if same_halves else branches)
     return int(denoise * sampling.steps) * (unit.unet * branches + control) + unit.vae_decode
+
+
+def recipe_costs(
+    recipe: Recipe, unit: UnitCosts, images: dict[str, int], ready_made: int = 0
+) -> dict[str, Cost]:
+    """Each stage's cost. `images` has the count of each source, by the stage that reads it."""
+    if recipe.data == "pairs":
+        return pair_costs(recipe, unit, images)
+    return stage_costs(recipe, unit, images["curate"], ready_made=ready_made)
 
 
 def stage_costs(

@@ -1,0 +1,1 @@
+"""What a recipe will cost in operations, disk, downloads and memory, without its weights."""
