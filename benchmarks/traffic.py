@@ -1,8 +1,9 @@
-"""`make bench-traffic`: the bytes that two DeepSpeed ranks exchange, and a model of scaling.
+"""`make bench-traffic`: the bytes that two ranks exchange, by strategy, and a model of scaling.
 
 It counts all that crosses the loopback interface, so nothing else should be using that.
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -21,8 +22,8 @@ def loopback_bytes() -> int:
     return int(next(line for line in lines if line.split()[0] == "lo:").split()[1])
 
 
-def bytes_per_parameter(run: Path) -> float:
-    """That one of two ranks sends in a step of one pass. The start's traffic is subtracted."""
+def bytes_per_parameter(run: Path, strategy: str, passes: int) -> float:
+    """That one of two ranks sends in a step. The traffic of starting and saving is subtracted."""
     command = [
         sys.executable,
         "-m",
@@ -35,7 +36,9 @@ def bytes_per_parameter(run: Path) -> float:
     ]
     command += ["adapter.network.hidden_size=8192", "adapter.checkpoint_every=99"]
     measure(*command, "--until", "extractor")
-    command += ["--only", "adapter", "trainer.strategy=deepspeed", "trainer.devices=2"]
+    shutil.rmtree(run / "adapter", ignore_errors=True)
+    command += ["--only", "adapter", f"trainer.strategy={strategy}", "trainer.devices=2"]
+    command += [f"trainer.batch_size={2 // passes}", "adapter.sample_images=0"]
     totals = []
     for steps in (1, 22):  # The second goes on from the first, for 20 steps more than it took.
         before = loopback_bytes()
@@ -45,8 +48,12 @@ def bytes_per_parameter(run: Path) -> float:
 
 
 def main(run: Path) -> None:
-    measured = bytes_per_parameter(run)
-    print(f"Measured: each of 2 ranks sends {measured:.1f} bytes for each parameter in a step.")
+    print("Measured: the bytes that each of 2 ranks sends for each parameter in a step.")
+    print("| strategy | 1 pass | 2 passes |")
+    for strategy in ("ddp", "deepspeed"):
+        counts = [bytes_per_parameter(run, strategy, passes) for passes in (1, 2)]
+        print(f"| {strategy} |", *(f"{count:.2f} |" for count in counts))
+    measured = max(counts)
     print("Modelled, with no overlap: the speed-up on 8, 16, 32 and 64 GPUs.")
     for name, parameters in PARAMETERS.items():
         alone = SAMPLES * ASSUMED_SECONDS[name]

@@ -157,9 +157,10 @@ class Forecast:
                 f"method={recipe.method} has no rehearsal, so its batch stays as it is set.",
             )
         settings = fitted.trainer
+        word = "with" if settings.gradient_checkpointing else "without"
         text = (
             f"about {max(peaks) / 1e9:.1f} GB at the peak, for {settings.batch_size} samples at a "
-            f"time in {precision}, with{'out' * (not settings.gradient_checkpointing)} checkpointing.\n"
+            f"time in {precision}, {word} checkpointing.\n"
         )
         if capacity:
             return "ok", f"{text}That is chosen to fit {capacity / 1e9:.0f} GB."

@@ -119,7 +119,7 @@ def test_doctor_passes_a_sound_recipe_and_estimates_its_disk(smoke, tmp_path):
     assert code == 0, output
     assert "a folder of 23 images" in output
     assert "GB needed" in output
-    assert "PFLOP" in output
+    assert "EFLOP" in output
     assert not list(tmp_path.iterdir())
 
 

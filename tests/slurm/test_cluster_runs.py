@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import time
 
@@ -45,6 +46,18 @@ def cluster_file(folder, **settings):
     return f"--cluster={folder / 'cluster.yaml'}"
 
 
+def without_slurm_clients():
+    """A sandbox in which they cannot be run, as in a container."""
+    hidden = [
+        *("--ro-bind", "/dev/null", shutil.which(name)) for name in ("scontrol", "squeue", "sbatch")
+    ]
+    sandbox = ["bwrap", "--dev-bind", "/", "/", *hidden]
+    assert subprocess.run(
+        [*sandbox, "scontrol", "--version"], capture_output=True, check=False
+    ).returncode
+    return sandbox
+
+
 def logs(folder):
     return "".join(path.read_text() for path in sorted((folder / "slurm/logs").iterdir()))
 
@@ -64,11 +77,11 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
 ):
     out, steps = tmp_path / AWKWARD, ["adapter.steps=60", "adapter.validate_every=20"]
     stages = {"triplets": {"array": 2}, "adapter": {"nodes": 2}}
-    file = cluster_file(tmp_path, stages=stages)
+    file = cluster_file(tmp_path, stages=stages, launcher=without_slurm_clients())
     submit = [*SCADAPTER, "submit", "smoke", file, "--out", out, *steps]
     cluster.call(*submit)
     queued = cluster.jobs()
-    assert queued.keys() == {"triplets-parts", *STAGES}
+    assert queued.keys() == {"preflight", "triplets-parts", *STAGES}
     assert "already queued" in cluster.call(*submit)
     assert [job for job, _ in cluster.jobs().values()] == [job for job, _ in queued.values()]
     assert "queued with other settings" in cluster.attempt(*submit, "evaluate.contents=3").stdout
@@ -92,6 +105,11 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
     cluster.drain()
 
     assert cluster.call(*SCADAPTER, "status", out).count("finished") == len(STAGES), logs(out)
+    assert "preflight  passed" in cluster.call(*SCADAPTER, "status", out)
+    assert (
+        "2 processes x 1 passes x 2 samples on deepspeed"
+        in (out / "preflight/passed.txt").read_text()
+    )
     assert logs(out).count("on deepspeed; a batch is 2 processes") == 3
     assert len(list((out / "triplets/progress").glob("*-of-2.json"))) == 2
     assert "Every stage is finished" in cluster.call(*submit)
@@ -99,10 +117,10 @@ def test_a_submitted_run_survives_signals_and_equals_an_uninterrupted_one(
     assert weight_gap(out, untrained, "export/adapter.safetensors") < 1e-5
     assert not [*tmp_path.rglob("pwned"), *cluster.root.rglob("pwned")]
 
-    attempts = wandb_files.attempts(out)["adapter"]
-    assert (len(attempts), len({wandb_files.header(a).run_id for a in attempts})) == (3, 1)
-    rows = [row for attempt in attempts for row in wandb_files.history(attempt)]
-    assert {r["trainer/global_step"] for r in rows if "loss_vanilla" in r} == set(range(1, 61))
+    (attempt,) = wandb_files.attempts(out)["adapter"]
+    assert len(list(out.glob(f"wandb/superseded/*-{wandb_files.header(attempt).run_id}-*"))) == 2
+    rows = wandb_files.history(attempt)
+    assert [r["trainer/global_step"] for r in rows if "loss_vanilla" in r] == list(range(1, 61))
     images = [row["samples/path"] for row in rows if "samples/path" in row]
     assert images
     assert all(list(out.glob(f"wandb/offline-run-*/files/{image}")) for image in images)
@@ -125,6 +143,35 @@ def test_a_failed_stage_leaves_nothing_pending_and_users_text_reaches_the_job(cl
     assert not [*tmp_path.rglob("pwned"), *cluster.root.rglob("pwned")]
 
 
+@pytest.mark.parametrize(
+    ("broken", "cause"),
+    [
+        ({"setup": ["true", "module load cuda"]}, "in its setup, at: module load cuda"),
+        ({"python": "/no/such/python"}, "/no/such/python: No such file"),
+        ({"env": {"GLOO_SOCKET_IFNAME": "ib9"}}, "collective, on "),
+    ],
+)
+def test_a_broken_node_stops_the_chain_at_the_preflight(broken, cause, cluster, tmp_path):
+    out, file = tmp_path / "run", cluster_file(tmp_path, stages={"adapter": broken | {"nodes": 2}})
+    cluster.call(*SCADAPTER, "submit", "smoke", file, "--out", out, QUIET)
+    cluster.drain()
+    status = cluster.call(*SCADAPTER, "status", out)
+    assert "preflight  failed" in status
+    assert cause in status.partition("Last error in preflight: ")[2]
+    assert status.count("not started") == len(STAGES)
+    assert len(list((out / "slurm/logs").iterdir())) == 1
+
+
+def test_one_stage_is_submitted_only_after_those_before_it(cluster, untrained, tmp_path):
+    submit = [*SCADAPTER, "submit", "smoke", cluster_file(tmp_path), "--out", untrained, QUIET]
+    assert "export needs adapter" in cluster.attempt(*submit, "--only=export").stdout
+    cluster.call(*submit, "--until=adapter")
+    cluster.call(*submit, "--only=export")
+    jobs = cluster.jobs()
+    assert jobs.keys() == {"preflight", "adapter", "export"}
+    assert jobs["adapter"][0] in cluster.call("squeue", "-h", "-j", jobs["export"][0], "-o", "%E")
+
+
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, untrained, tmp_path):
     submit = [
         "submit",
@@ -136,7 +183,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, untrained, tmp_path)
         "adapter.steps=9999",
     ]
     cluster.call(*SCADAPTER, *submit)
-    assert cluster.jobs().keys() == {"adapter", "export", "evaluate"}
+    assert cluster.jobs().keys() == {"preflight", "adapter", "export", "evaluate"}
     wait_for(lambda: steps_logged(untrained))
     cluster.call("scancel", cluster.jobs()["adapter"][0])
     cluster.drain()

@@ -1,14 +1,16 @@
+import re
 import subprocess
+import warnings
 
 import pytest
 
-from scadapter.configs.cluster import load_cluster
+from scadapter.configs.cluster import ClusterConfig, load_cluster
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import load_recipe
 from scadapter.pipelines.runner.planning import find_stage, stages_of
 from scadapter.pipelines.runtime.distributed import DistributedContext
 from scadapter.slurm.queue import call
-from scadapter.slurm.scripts import stage_scripts
+from scadapter.slurm.scripts import preflight_script, stage_scripts
 from tests.support.runs import cli, error_of
 
 
@@ -34,9 +36,10 @@ def test_a_split_stage_is_an_array_and_then_one_job(tmp_path):
     assert ["--gres" in script for script in scripts("curate", tmp_path)] == [False, True]
 
 
-def test_the_papers_recipe_gives_valid_shell_without_slurm_or_downloads(tmp_path):
+def test_the_papers_recipe_gives_valid_shell_without_slurm_or_downloads(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
     code, output = cli("submit", "sd15", "--out", tmp_path / "run", "--dry-run")
-    assert (code, output.count("job=$(sbatch")) == (0, 12)
+    assert (code, output.count("job=$(sbatch")) == (0, 13)
     subprocess.run(["bash", "-n"], input=output, text=True, check=True)
     assert not list(tmp_path.iterdir())
 
@@ -80,3 +83,59 @@ def test_stydiff_has_jobs_of_its_own_and_reads_its_images_without_a_gpu(tmp_path
     }
     assert list(gpus) == ["curate", "pairs", "adapter", "export", "evaluate"]
     assert (gpus["curate"], gpus["pairs"], gpus["adapter"]) == ({False}, {False}, {True})
+
+
+def test_a_hub_source_is_refused_where_the_hub_is_switched_off(tmp_path):
+    for command in ("run", "submit"):
+        assert "HF_HUB_OFFLINE" in error_of(command, "sd15", "--out", tmp_path, "--dry-run")
+    assert cli("submit", "sd15", "--out", tmp_path, "--dry-run", "--cluster=multi-node")[0] == 0
+
+
+def test_a_chain_may_end_early_and_a_pilots_has_one_process_for_each_stage(tmp_path):
+    options = ["--out", tmp_path, "--dry-run", "--cluster=multi-node"]
+    output = cli("submit", "sd15-pilot", *options, "--until=triplets")[1]
+    names = re.findall(r"job-name=.*\.(.*)", output)
+    assert names == ["preflight", "curate-parts", "curate", "loras", "triplets"]
+    assert set(re.findall(r"--gres=(.*)", cli("submit", "sd15-pilot", *options)[1])) == {"gpu:1"}
+
+
+def test_the_preflight_takes_the_adapters_nodes_for_an_hour_and_export_no_gpu(tmp_path):
+    recipe = load_recipe("sd15")
+    script = preflight_script(recipe, tmp_path, load_cluster("multi-node"), stages_of(recipe)).text
+    for line in ("--nodes=4", "--ntasks-per-node=8", "--gres=gpu:8", "--time=01:00:00"):
+        assert f"#SBATCH {line}\n" in script
+    assert "--gres" not in scripts("export", tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    "srun",
+    [
+        "--container-image='a b' --mpi",
+        ["--container-image=a b", "--mpi"],
+        {"container-image": "a b", "mpi": None},
+    ],
+)
+def test_a_containers_words_and_sbatchs_flags_reach_the_script(srun, tmp_path):
+    sbatch = {"gres": None, "exclusive": None, "requeue": False, "contiguous": True, "gpus": 1}
+    cluster = ClusterConfig(
+        srun=srun, launcher="apptainer exec $x.sif", python="/opt/python", sbatch=sbatch
+    )
+    recipe = load_recipe("sd15")
+    ((*_, script),) = stage_scripts(recipe, tmp_path, cluster, find_stage(recipe, "adapter"))
+    assert "    '--container-image=a b' --mpi sh -c " in script
+    assert " apptainer exec '$x.sif' /opt/python -P -m scadapter run " in script
+    options = set(re.findall(r"#SBATCH --(.*)", script))
+    assert {"exclusive", "contiguous", "gpus=1"} <= options
+    assert not [option for option in options if option.startswith(("gres", "requeue"))]
+
+
+def test_a_gpu_without_kernels_is_refused_with_torchs_own_advice(monkeypatch):
+    def refuse(_):
+        warnings.warn("Please install PyTorch for CUDA 12.6", stacklevel=1)
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.set_device", refuse)
+    with pytest.raises(UserError, match=r"no kernel image.*\nPlease install PyTorch for CUDA 12.6"):
+        _ = DistributedContext().device

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.runs import wait_for
 
-PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter")
+PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter", "bwrap")
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

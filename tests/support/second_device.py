@@ -20,7 +20,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from scadapter.cli import main
 from scadapter.pipelines.runtime.distributed import DistributedContext
 
-NAME = "second"
+NAME = "mockgpu"
 aten = torch.ops.aten
 TRANSFERS = (aten.copy_, aten._to_copy, aten._has_compatible_shallow_copy_type)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)

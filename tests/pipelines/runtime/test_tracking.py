@@ -1,11 +1,15 @@
+import os
+import signal
 import threading
 
+import pytest
 import wandb
 
 from scadapter.configs.loading import load_recipe
 from scadapter.pipelines.runtime import tracking
 from tests.support import wandb_files
-from tests.support.runs import STAGES, run, weight_gap
+from tests.support.runs import STAGES, run, start, steps_logged, wait_for, weight_gap
+from tests.support.training import column
 
 
 def test_without_a_login_every_stage_logs_offline_in_one_group(tmp_path, monkeypatch):
@@ -68,3 +72,19 @@ def test_a_server_that_refuses_the_key_leads_to_offline(server, tmp_path, monkey
     (attempt,) = wandb_files.attempts(tmp_path)["adapter"]
     assert [row["loss"] for row in wandb_files.history(attempt)] == [1.5]
     assert not any(b"5ec2e7" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_a_killed_and_resumed_offline_run_has_each_step_once(untrained):
+    settings = ["--only", "adapter", "wandb.mode=offline", "adapter.checkpoint_every=99"]
+    process = start(untrained, *settings, "adapter.steps=999")
+    wait_for(lambda: steps_logged(untrained) >= 8 or process.poll() is not None)
+    os.killpg(process.pid, signal.SIGKILL)  # Steps after the last checkpoint are taken again.
+    process.communicate()
+    last = steps_logged(untrained) + 2
+    run(untrained, *settings, f"adapter.steps={last}")
+    (attempt,) = wandb_files.attempts(untrained)["adapter"]
+    rows = wandb_files.history(attempt)
+    assert [row["_step"] for row in rows] == list(range(1, last + 1))
+    assert [row["loss_vanilla"] for row in rows] == pytest.approx(column(untrained, "loss_vanilla"))
+    assert {"samples/path", "val_vanilla", "reference_gain"} <= rows[5].keys()
+    assert len(list(untrained.glob("wandb/superseded/*"))) == 1

@@ -269,3 +269,19 @@ def test_training_from_remote_shards_gives_the_same_weights(smoke, untrained, se
     run(untrained, *ONLY, *storage, "trainer.workers=2")
     assert list(server.hits.values()) == [1, 1, 1]
     assert weight_gap(untrained, smoke) == 0
+
+
+def test_training_goes_on_without_a_compiler_and_its_cache_is_in_the_run(smoke, untrained):
+    environment = {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_CACHE_DIR"}
+    arguments = command(untrained, *ONLY, "trainer.compile=true")
+    result = subprocess.run(
+        arguments,
+        capture_output=True,
+        text=True,
+        env=environment | {"CXX": "/no/compiler"},
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("torch.compile failed, so training goes on without it") == 1
+    assert (untrained / "compile-cache/node-0").is_dir()
+    assert weight_gap(untrained, smoke) == 0
