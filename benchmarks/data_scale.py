@@ -24,7 +24,7 @@ from scadapter.data.datasets.renderings import Renderings
 from scadapter.data.datasets.schedule import Schedule
 from scadapter.data.imaging.buckets import Buckets
 from scadapter.data.imaging.copies import find_matches, find_originals
-from scadapter.data.sources.source import ShardPlan
+from scadapter.data.sources.shard_plan import make_plans
 from scadapter.data.storage.files import read_json, write_json
 from scadapter.data.storage.shards import RENDERINGS, TRAIN, Record, SampleId, Shards
 
@@ -97,7 +97,7 @@ def selection(folder: Path) -> None:
 
 def plan(folder: str, limit: str) -> None:
     overrides = [f"curate.source={folder}/*.parquet", f"curate.limit={limit}"]
-    ShardPlan(Path(folder) / f".{limit}", load_recipe("sd15", overrides).curate)
+    make_plans(Path(folder) / f".{limit}", load_recipe("sd15", overrides).curate, 0)
 
 
 def resuming(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """From a recipe's name or file, and `key=value` overrides, to a checked `Recipe`."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ from scadapter.configs.styles import read_styles
 from scadapter.configs.triplets import TripletsConfig
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str, overrides: Sequence[str | Mapping[str, Any]] = ()) -> Recipe:
+    """An override is `key=value`, or a mapping from keys, which may be dotted, to values."""
     document: dict[str, Any] = {}
     for layer, folder in _layers(find_document("recipe", name), ()):
         document = _apply(document, layer, folder)
     for override in overrides:
-        document = _apply(document, _parse_override(override), Path())
+        given = [parse_override(override)] if isinstance(override, str) else _nested(override)
+        for layer in given:
+            document = _apply(document, layer, Path())
     # The one section whose defaults differ from those of its class.
     defaults = {"triplets": {"sampling": TripletsConfig().sampling.model_dump()}}
     return _checked(_merge(_merge(defaults, _inherited(document)), document))
@@ -111,7 +115,7 @@ def _merge(base: Any, change: Any) -> Any:
     return change
 
 
-def _parse_override(override: str) -> dict[str, Any]:
+def parse_override(override: str) -> dict[str, Any]:
     """Values stay text, for the schema to read, except for `null` and `[lists]`."""
     key, equals, text = override.partition("=")
     if not equals or not key:
@@ -119,6 +123,16 @@ def _parse_override(override: str) -> dict[str, Any]:
     value: Any = None if text == "null" else text
     if text.startswith("[") and text.endswith("]"):
         value = [item.strip(" '\"") for item in text[1:-1].split(",") if item.strip()]
+    return _under(key, value)
+
+
+def _nested(overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Paths become text, and tuples lists, as in a file."""
+    plain = json.loads(json.dumps(dict(overrides), default=str))
+    return [_under(key, value) for key, value in plain.items()]
+
+
+def _under(key: str, value: Any) -> dict[str, Any]:
     for part in reversed(key.split(".")):
         value = {part: value}
     return value

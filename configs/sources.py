@@ -9,6 +9,7 @@ from scadapter.configs.fields import (
     BaseConfig,
     Count,
     Location,
+    NonNegative,
     Positive,
     Ratio,
     Several,
@@ -32,6 +33,7 @@ class DownloadConfig(BaseConfig):
     threads: Count = 32
     timeout: Positive = 30.0  # Seconds for one attempt at one file.
     retries: Whole = 3
+    outage_minutes: NonNegative = 15.0  # To wait for a server that has stopped answering at all.
     max_megabytes: Positive = 128.0
 
 

@@ -1,8 +1,8 @@
 """The sections `encode`, `extractor` and `adapter`. Defaults are the paper's where it has any."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from scadapter.configs.dependence import NO_STAGE, Affects
 from scadapter.configs.fields import (
@@ -60,6 +60,8 @@ class AdapterConfig(BaseConfig):
     global_batch_size: Count = 64
     learning_rate: Positive = 1e-4
     warmup_steps: Whole = 0
+    lr_schedule: RateSchedule = "constant"
+    snr_gamma: Positive | None = None  # Min-SNR weighting (arXiv 2303.09556), which suggests 5.
     weight_decay: NonNegative = 0.01
     max_grad_norm: Positive = 1.0
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -78,3 +80,17 @@ class AdapterConfig(BaseConfig):
     log_every: Annotated[Count, NO_STAGE] = 20
     validate_every: Annotated[Count, NO_STAGE] = 2000
     sample_images: Annotated[Whole, NO_STAGE] = 4  # Rows and columns of each validation's grid.
+
+    @property
+    def rate_depends_on_steps(self) -> bool:
+        return not self.lr_schedule.startswith("constant")
+
+    @model_validator(mode="after")
+    def _decays(self) -> Self:
+        if self.rate_depends_on_steps and self.warmup_steps >= self.steps:
+            raise ValueError(f"lr_schedule={self.lr_schedule} needs more steps than warmup_steps")
+        if self.lr_schedule == "polynomial" and self.learning_rate <= 1e-7:
+            raise ValueError(
+                "lr_schedule=polynomial ends at 1e-7, so needs a learning_rate above it"
+            )
+        return self

@@ -115,4 +115,6 @@ class TripletsConfig(BaseConfig):
         default=(0.4, 0.7), min_length=1
     )
     shard_size: Count = 250
+    # A text file with the key of a rendering to leave out on each line.
+    reject: Annotated[Location | None, _VERDICTS] = None
     keep: Annotated[KeepConfig, _VERDICTS] = KeepConfig()

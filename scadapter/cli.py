@@ -17,6 +17,16 @@ def _part(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _step(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,18}|best", text):
+        raise argparse.ArgumentTypeError("write a step's number, or best")
+    return text
+
+
+def _absolute(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "scadapter",
@@ -50,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
             "--discard-stale", action="store_true", help="redo stages whose settings have changed"
         )
     for sub in (run, submit):
+        purpose = "as a new run, take from RUN all work that still fits"
+        sub.add_argument("--from", dest="origin", type=_absolute, metavar="RUN", help=purpose)
         selection = sub.add_mutually_exclusive_group()
         selection.add_argument("--only", metavar="STAGE", help="run this stage alone")
         selection.add_argument("--until", metavar="STAGE", help="stop after this stage")
@@ -62,6 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_evaluate(command("evaluate", "Score any method's folder of stylized images."))
     status = command("status", "Show each stage's state, progress, jobs and last error.")
     status.add_argument("folder", type=Path, metavar="DIR")
+    export = command("export", "Export one of a run's checkpoints, also during training.")
+    export.add_argument("folder", type=Path, metavar="RUN")
+    export.add_argument("--step", type=_step, metavar="N|best", help="default: the latest")
+    export.add_argument("--out", type=Path, required=True, metavar="DIR")
     _add_stylize(command("stylize", "Transfer styles onto images with an exported adapter."))
     _add_ui(command("ui", "Serve a page for trying an adapter, to this machine alone."))
     return parser
@@ -74,7 +90,8 @@ def _names(text: str) -> list[str]:
 def _add_ablate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--variants", type=_names, default=[], metavar="A,B", help="default: all")
-    add("--seeds", type=int, default=3, metavar="N", help="default: 3")
+    add("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="a run for each value")
+    add("--seeds", type=int, metavar="N", help="default: 3, or 1 in a sweep")
     add("--plan", metavar="FILE", help="variants of your own")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--cluster", metavar="NAME_OR_FILE", help="queue the runs as SLURM jobs")

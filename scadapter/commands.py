@@ -30,8 +30,14 @@ lazy from scadapter.pipelines.commands.ablation import plan_ablation
 lazy from scadapter.pipelines.commands.ablation_table import write_table
 lazy from scadapter.pipelines.commands.doctor import diagnose
 lazy from scadapter.pipelines.commands.evaluate import describe_scores, score_folder
+lazy from scadapter.pipelines.commands.export import export_step
 lazy from scadapter.pipelines.commands.preflight import run_preflight
-lazy from scadapter.pipelines.commands.status import describe_plan, describe_run, describe_verdict
+lazy from scadapter.pipelines.commands.status import (
+    describe_plan,
+    describe_run,
+    describe_verdict,
+    read_saved_recipe,
+)
 lazy from scadapter.pipelines.runner.execution import Job, RanksFailedError, execute
 lazy from scadapter.pipelines.runner.inputs import fetch_metric_weights, fetch_models
 lazy from scadapter.pipelines.runner.planning import find_stage, select_stages, stages_of
@@ -47,7 +53,19 @@ log = logging.getLogger("scadapter")
 
 def dispatch(arguments: Namespace) -> int:
     set_up_logging()
-    commands = (run, submit, status, doctor, preflight, prefetch, stylize, evaluate, ablate, ui)
+    commands = (
+        run,
+        submit,
+        status,
+        doctor,
+        preflight,
+        prefetch,
+        export,
+        stylize,
+        evaluate,
+        ablate,
+        ui,
+    )
     return {command.__name__: command for command in commands}[arguments.command](arguments)
 
 
@@ -56,9 +74,9 @@ def run(arguments: Namespace) -> int:
         recipe, out = _recipe(arguments), _out(arguments)
         stages = select_stages(recipe, arguments.only, arguments.until)
         if arguments.dry_run:
-            print(describe_plan(recipe, out, stages, arguments.discard_stale))
+            print(describe_plan(recipe, out, stages, arguments.discard_stale, arguments.origin))
             return 0
-        job = Job(recipe, out, stages, arguments.part, arguments.discard_stale)
+        job = Job(recipe, out, stages, arguments.part, arguments.discard_stale, arguments.origin)
         speaks = DistributedContext.from_environment().is_main_process and not arguments.part
         try:
             code = _execute([job], arguments.stop_file)
@@ -93,10 +111,11 @@ def ablate(arguments: Namespace) -> int:
 
 
 def _ablate(arguments: Namespace) -> int:
-    recipe, choices = _recipe(arguments), (arguments.variants, arguments.seeds)
+    seeds = (1 if arguments.sweep else 3) if arguments.seeds is None else arguments.seeds
+    recipe, choices = _recipe(arguments), (arguments.variants, seeds, arguments.sweep)
     ablation = plan_ablation(recipe, _out(arguments), arguments.plan, *choices)
     if arguments.dry_run:
-        print(ablation.describe())
+        print(ablation.describe(arguments.discard_stale))
         return 0
     if arguments.cluster:
         ensure_standins(recipe.flat().values())
@@ -113,23 +132,28 @@ def _ablate(arguments: Namespace) -> int:
     return 0
 
 
+def execute_jobs(jobs: Iterable[Job], dist: DistributedContext | None = None) -> None:
+    dist = dist or DistributedContext.from_environment()
+    for job in jobs:
+        ensure_standins(job.recipe.flat().values())
+        execute(job, dist)
+    dist.disconnect()
+
+
 def _execute(jobs: Iterable[Job], stop_file: Path | None) -> int:
     dist = DistributedContext.from_environment()
     try:
-        for job in jobs:
-            ensure_standins(job.recipe.flat().values())
-            execute(job, dist)
+        execute_jobs(jobs, dist)
     except RanksFailedError:
         return 1
     except stopping.StoppedError:
         return _stopped(dist, stop_file)
-    dist.disconnect()
     return 0
 
 
 def _stopped(dist: DistributedContext, stop_file: Path | None) -> int:
     log.info("Stopped. The same command goes on from here.")
-    if dist.is_main_process and not stopping.by_keyboard():
+    if dist.is_main_process and not stopping.by_user():
         stop_file.touch() if stop_file else requeue_this_job()
     dist.barrier()  # The first rank to exit makes srun end the others.
     dist.disconnect()
@@ -147,7 +171,9 @@ def submit(arguments: Namespace) -> int:
     recipe, out = _recipe(arguments), _out(arguments)
     cluster = load_cluster(arguments.cluster or "single-node")
     stages = select_stages(recipe, arguments.only, arguments.until)
-    submission = Submission(recipe, out, cluster, arguments.discard_stale, stages)
+    submission = Submission(
+        recipe, out, cluster, arguments.discard_stale, stages, (), arguments.origin
+    )
     if arguments.dry_run:
         print(submission.describe())
     else:
@@ -183,6 +209,13 @@ def prefetch(arguments: Namespace) -> int:
         paths |= fetch_metric_weights(recipe)
     for location, path in paths.items():
         print(f"{location}: {path}")
+    return 0
+
+
+def export(arguments: Namespace) -> int:
+    folder = arguments.folder.absolute()
+    step = export_step(read_saved_recipe(folder), folder, arguments.step, arguments.out)
+    log.info("Step %d is now the export %s.", step, arguments.out)
     return 0
 
 
@@ -232,21 +265,25 @@ def _adapter(arguments: Namespace) -> tuple[Path, dict[str, Any]]:
 
 
 def _recipe(arguments: Namespace) -> Recipe:
-    return load_recipe(_recipe_name(arguments), arguments.overrides)
-
-
-def _recipe_name(arguments: Namespace) -> str:
-    """A run's folder stands for its saved settings."""
-    saved = Path(arguments.recipe) / "config.yaml"
-    return str(saved) if "/" in arguments.recipe and saved.is_file() else arguments.recipe
+    return load_recipe(locate_recipe(arguments.recipe), arguments.overrides)
 
 
 def _out(arguments: Namespace) -> Path:
+    return locate_run(locate_recipe(arguments.recipe), arguments.out)
+
+
+def locate_recipe(name: str) -> str:
+    """A run's folder stands for its saved settings."""
+    saved = Path(name) / "config.yaml"
+    return str(saved) if "/" in name and saved.is_file() else name
+
+
+def locate_run(recipe_name: str, out: str | os.PathLike[str] | None) -> Path:
     """A run's own config.yaml, given as the recipe, goes on with that run."""
-    recipe = Path(_recipe_name(arguments))
+    recipe = Path(recipe_name)
     is_saved = recipe.name == "config.yaml" and recipe.with_name("run.json").exists()
     default = recipe.parent if is_saved else Path("runs") / recipe.stem
-    return Path(os.path.abspath((arguments.out or default).expanduser()))  # noqa: PTH100
+    return Path(os.path.abspath(Path(out or default).expanduser()))  # noqa: PTH100
 
 
 def set_up_logging() -> None:

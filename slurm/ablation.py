@@ -19,7 +19,7 @@ def submit_ablation(ablation: Ablation, cluster: ClusterConfig, discard_stale: b
     ablation.base.claim()
     for trial, stages in ablation.work():
         log.info("%s:", trial.run)
-        trial.link(discard_stale)
+        trial.link(ablation.base, discard_stale)
         borrowed = [(owner.run, stage.name) for stage, owner in trial.owners.items()]
         after = [jobs[key] for key in borrowed if key in jobs]
         submission = Submission(

@@ -13,15 +13,18 @@ from scadapter.configs.loading import dump_recipe
 from scadapter.configs.recipe import Recipe
 from scadapter.data.storage.files import remove, write_bytes
 from scadapter.data.storage.locks import lock
+from scadapter.pipelines.commands.status import deletion_lines
+from scadapter.pipelines.runner.branching import branch
 from scadapter.pipelines.runner.folder import (
     check_folder,
     differs_from_saved,
+    find_doomed,
     prepare_folder,
     save_recipe,
 )
 from scadapter.pipelines.runner.inputs import check_online, fetch_models
 from scadapter.pipelines.runner.planning import ADAPTER, Stage, stages_of
-from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale, stage_statuses
+from scadapter.pipelines.runner.staleness import StageStatus, plan_run, refuse_stale, stage_statuses
 from scadapter.pipelines.runtime.run_files import PREFLIGHT, RUN_CONFIG
 from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.slurm.queue import PARTS, call, queued_jobs, record_job
@@ -46,6 +49,7 @@ class Submission:
     discard_stale: bool = False
     only: tuple[Stage, ...] = ()  # In place of all the stages.
     borrowed: Collection[Stage] = ()  # Links to another run's stages, which its own jobs see to.
+    origin: Path | None = None  # A run whose work it takes, if it is new.
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -58,10 +62,13 @@ class Submission:
 
     def describe(self) -> str:
         """Shell commands that write the job scripts and submit them. Nothing is done."""
-        scripts = self._scripts(self._statuses(), ["--discard-stale"] * self.discard_stale)
+        statuses, flags = self._statuses(), ["--discard-stale"] * self.discard_stale
+        doomed = find_doomed(self.recipe, self.run, statuses, self.stages)
+        scripts = self._scripts(statuses, flags + [f"--from={self.origin}"] * bool(self.origin))
         if not scripts:
             return "# Every stage is finished."
         blocks = [
+            *("# " + line.replace("\n", "\n# ") for line in deletion_lines(self.run, doomed)),
             "set -e\nmkdir -p " + shlex.quote(str(self.run / "slurm" / "logs")),
             _here_document(self.run / RECIPE, dump_recipe(self.recipe)),
         ]
@@ -74,16 +81,18 @@ class Submission:
     def submit(self, after: Sequence[str] = ()) -> dict[str, str]:
         """The first job waits for those in `after`. Returns the id of each job by its name."""
         # Whatever can fail now, and not in a job hours later, does so before anything is queued.
+        queued_jobs()
+        if self.origin:
+            branch(self.recipe, self.origin, self.run)
         statuses = self._statuses()
         unfinished = self._unfinished(statuses)
-        queued_jobs()
         fetch_models(self.recipe, unfinished)
         with lock(self.run, "submit", wait=True):
             queued = self._queued()
             after = [*after, *self._earlier_jobs(statuses, queued)]
             if queued:
                 self._refuse_change(queued)
-                statuses = self._statuses()
+                statuses = self._statuses(adds=False)
             else:
                 with lock(self.run, "run"):
                     statuses = self._statuses()
@@ -149,7 +158,7 @@ class Submission:
         reason = call("squeue", "--noheader", f"--jobs={job}", "--format=%r")
         return reason != "DependencyNeverSatisfied"
 
-    def _statuses(self) -> list[StageStatus]:
+    def _statuses(self, adds: bool = True) -> list[StageStatus]:
         check_folder(self.recipe, self.run)
         try:
             if ADAPTER in self.stages:
@@ -158,7 +167,10 @@ class Submission:
             raise UserError(
                 f"{error} The cluster file's stages.adapter sets their number."
             ) from None
-        statuses = stage_statuses(self.recipe, self.run)
+        place = self.recipe, self.run
+        statuses = (
+            plan_run(*place, self.stages, self.discard_stale) if adds else stage_statuses(*place)
+        )
         for status in statuses:
             if status.stage in self.borrowed and status.folder.is_symlink():
                 status.state = "new"
@@ -177,7 +189,7 @@ class Submission:
         for status in statuses[: stages_of(self.recipe).index(first)]:
             if job := queued.get(job_prefix(self.run) + status.stage.name):
                 jobs.append(job)
-            elif status.state != "finished" and status.stage not in self.borrowed:
+            elif not status.is_done and status.stage not in self.borrowed:
                 raise UserError(
                     f"{first.name} needs {status.stage.name}, which is neither finished nor "
                     f"queued. Submit with --until {first.name}."
@@ -190,7 +202,7 @@ class Submission:
         return [preflight_script(*place, stages), *scripts] if stages else []
 
     def _unfinished(self, statuses: list[StageStatus]) -> list[Stage]:
-        return [s.stage for s in statuses if s.state != "finished" and s.stage in self.stages]
+        return [s.stage for s in statuses if not s.is_done and s.stage in self.stages]
 
     def _queued(self) -> dict[str, str]:
         """By job name, the id of this run's job that is waiting or running."""

@@ -1,6 +1,9 @@
 """Fetch one image over HTTP, within limits of time, size and attempts."""
 
+import contextlib
 import hashlib
+import itertools
+import logging
 import threading
 import time
 
@@ -9,9 +12,11 @@ import urllib3
 
 from scadapter.configs.sources import DownloadConfig
 from scadapter.data.imaging.images import BadSampleError
-from scadapter.data.storage.urls import pause
+from scadapter.data.storage.failures import NO_CONNECTION, PASSING_FAULTS, TIMED_OUT
+from scadapter.data.storage.urls import outage_seconds, pause
 
-_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+log = logging.getLogger(__name__)
+_HOSTS = 10_000
 
 
 class _RetryableError(BadSampleError):
@@ -21,36 +26,76 @@ class _RetryableError(BadSampleError):
 
 
 class Downloader:
-    """May be called from many threads."""
+    """May be called from many threads. A file that fails while others arrive is given up soon."""
 
     def __init__(self, settings: DownloadConfig) -> None:
         self.settings = settings
         self._local = threading.local()
+        self._is_closed = False
+        self._arrived: dict[str, str] = {}  # The latest URL that did, by its host, and under "".
+        self._down_since: float | None = None
+
+    def close(self) -> None:
+        """End the waits of all threads."""
+        self._is_closed = True
 
     def get(self, url: str, md5: str | None = None) -> bytes:
-        for attempt in range(self.settings.retries):
+        host = url.partition("//")[2].partition("/")[0]
+        for attempt in itertools.count():
             try:
-                return self._attempt(url, md5)
+                content = self._attempt(url, md5)
             except _RetryableError as error:
-                pause(attempt, error.retry_after)
-        return self._attempt(url, md5)
+                if attempt >= self.settings.retries and not self._waits_for(host):
+                    raise
+                pause(attempt, error.retry_after, self._check_open)
+            else:
+                break
+        if len(self._arrived) > _HOSTS:
+            self._arrived = {}
+        self._arrived |= {host: url, "": url}
+        self._down_since = None
+        return content
 
-    def _attempt(self, url: str, md5: str | None) -> bytes:
+    def _waits_for(self, host: str) -> bool:
+        """Whether this is an outage, and a short one so far: even a file that came does not now."""
+        if not outage_seconds(self.settings):
+            return False
+        if witness := self._arrived.get(host) or self._arrived.get(""):
+            with contextlib.suppress(requests.RequestException):
+                answer = self._session.head(witness, timeout=self.settings.timeout)
+                if answer.status_code not in PASSING_FAULTS:
+                    return False
+        if not (since := self._down_since):
+            since = self._down_since = time.monotonic()
+            log.warning(
+                "Downloads are failing. Waiting up to %g minutes.", self.settings.outage_minutes
+            )
+        return time.monotonic() - since < outage_seconds(self.settings)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise BadSampleError("no longer wanted")
+
+    @property
+    def _session(self) -> requests.Session:
         if not hasattr(self._local, "session"):
             self._local.session = requests.Session()
             self._local.session.headers["User-Agent"] = "scadapter"
+        return self._local.session
+
+    def _attempt(self, url: str, md5: str | None) -> bytes:
         timeout = self.settings.timeout
         deadline = time.monotonic() + timeout
         try:
-            with self._local.session.get(url, stream=True, timeout=timeout) as response:
+            with self._session.get(url, stream=True, timeout=timeout) as response:
                 _check_status(response)
                 content = self._read(response, deadline)
         except requests.Timeout, urllib3.exceptions.TimeoutError:
-            raise _RetryableError("timed out") from None
+            raise _RetryableError(TIMED_OUT) from None
         except ValueError, requests.TooManyRedirects:
             raise BadSampleError("not a usable HTTP URL") from None
         except requests.RequestException, urllib3.exceptions.HTTPError:
-            raise _RetryableError("connection failed") from None
+            raise _RetryableError(NO_CONNECTION) from None
         if md5 and hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
             raise BadSampleError("MD5 differs from the metadata's")
         return content
@@ -64,13 +109,13 @@ class Downloader:
             if size > self.settings.max_megabytes * 1e6:
                 raise BadSampleError("larger than curate.download.max_megabytes")
             if time.monotonic() > deadline:
-                raise _RetryableError("timed out")
+                raise _RetryableError(TIMED_OUT)
         return b"".join(chunks)
 
 
 def _check_status(response: requests.Response) -> None:
     reason = f"HTTP {response.status_code}"
-    if response.status_code in _PASSING_FAULTS:
+    if response.status_code in PASSING_FAULTS:
         raise _RetryableError(reason, response.headers.get("Retry-After"))
     if response.status_code != 200:
         raise BadSampleError(reason)

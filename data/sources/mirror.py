@@ -9,7 +9,7 @@ from typing import IO, Any
 from scadapter.configs.sources import DownloadConfig
 from scadapter.data.imaging.images import BadSampleError, is_image_name
 from scadapter.data.sources.entries import Entry, key_number, key_text, named_columns
-from scadapter.data.storage.urls import MissingError, open_filesystem, retrying
+from scadapter.data.storage.urls import MissingError, Poll, open_filesystem, retrying
 
 _Member = tuple[str, bytes | None]  # None stands for content over the size limit.
 _Group = tuple[str, list[_Member]]  # The members that share a stem.
@@ -17,7 +17,9 @@ CUT, MISSING = "the source shard is cut short", "the source shard is missing"
 _MAX_SIDE_FILES = 16
 
 
-def mirror_entries(url: str, number: int, settings: DownloadConfig) -> Iterator[Entry]:
+def mirror_entries(
+    url: str, number: int, settings: DownloadConfig, poll: Poll | None = None
+) -> Iterator[Entry]:
     """The samples of source shard `number`. Only as much is read as is asked for."""
     shard = url.rpartition("/")[2]
 
@@ -43,7 +45,7 @@ def mirror_entries(url: str, number: int, settings: DownloadConfig) -> Iterator[
             yield Entry("", shard, {}, _failing(CUT))
 
     try:
-        yield from retrying(url, read, settings)
+        yield from retrying(url, read, settings, poll)
     except MissingError:
         yield Entry("", shard, {}, _failing(MISSING))
 

@@ -44,13 +44,16 @@ def as_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> It
         yield pa.table(columns, schema)
 
 
-def write_plan(batches: Iterable[pa.Table], settings: CurateConfig, path: Path) -> None:
+def write_plan(
+    batches: Iterable[pa.Table], settings: CurateConfig, path: Path, first: pa.Table | None = None
+) -> None:
+    """The rows in `first` come before the chosen ones, and do not count towards the limit."""
     with (
         atomic(path) as partial,
         TemporaryDirectory(prefix=partial.name, dir=path.parent) as scratch,
         pq.ParquetWriter(partial, SCHEMA) as writer,
     ):
-        waiting, wanted = SCHEMA.empty_table(), settings.limit or np.inf
+        waiting, wanted = first or SCHEMA.empty_table(), settings.limit or np.inf
         for part in _spill(_contenders(batches, settings), Path(scratch)):
             rows = _distinct(pa.ipc.open_stream(part).read_all())
             rows = rows.slice(0, int(min(wanted, len(rows))))

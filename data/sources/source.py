@@ -2,15 +2,13 @@
 
 import glob
 import itertools
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import pyarrow.parquet as pq
 from braceexpand import braceexpand
 
 from scadapter.configs.errors import UserError
@@ -18,12 +16,10 @@ from scadapter.configs.locations import is_url, local_path
 from scadapter.configs.sources import CurateConfig, DownloadConfig
 from scadapter.data.imaging.images import SUFFIXES, BadSampleError, is_image_name, walk_files
 from scadapter.data.sources.download import Downloader
-from scadapter.data.sources.entries import Entry, key_number, key_text
 from scadapter.data.sources.folder import folder_entries, list_folder
 from scadapter.data.sources.mirror import mirror_entries
-from scadapter.data.sources.plan import SCHEMA, as_batches, write_plan
+from scadapter.data.sources.plan import SCHEMA
 from scadapter.data.sources.table import list_table, table_entries
-from scadapter.data.storage.files import read_json, write_json
 from scadapter.data.storage.urls import open_filesystem, retrying
 
 SourceKind = Literal["folder", "table", "mirror"]
@@ -71,6 +67,11 @@ def find_source(settings: CurateConfig, stage: str = "curate") -> Source:
     return Source("mirror" if location.lower().endswith(_TARS) else "table", files)
 
 
+def check_source(settings: CurateConfig, stage: str) -> None:
+    """Raise unless the source is still there to be read."""
+    find_source(settings, stage).try_out(settings)
+
+
 def _in_folder(folder: Path, fix: str) -> Source:
     """The commonest kind of file decides, so a cover picture or a backup archive does not."""
     names = list(walk_files(folder))
@@ -106,56 +107,3 @@ def _expand(pattern: str, settings: DownloadConfig, fix: str) -> list[str]:
     if not files:
         raise UserError(f"No file matches {pattern}. {fix}")
     return files
-
-
-class ShardPlan:
-    """Which images go into which shard. It is made once, and every part of the stage reads it."""
-
-    def __init__(self, folder: Path, settings: CurateConfig, number: int = 0) -> None:
-        """The plan of the source with this `number`, in the `folder` of its stage."""
-        self.settings, self.number, stage = settings.parts[number], number, folder.name
-        folder = folder / f"source-{number}" if number else folder
-        self._rows = folder / "plan.parquet"
-        if not (folder / "plan.json").exists():
-            write_json(folder / "plan.json", self._make(stage))
-        saved = read_json(folder / "plan.json")
-        self.source = Source(**saved["source"])
-        self.tally: dict[str, int] = saved["rows"]  # What became of a table's rows.
-        self._table = None if self.source.kind == "mirror" else pq.ParquetFile(self._rows)
-        self.shards = self._table.num_row_groups if self._table else len(self.source.files)
-        if not self.shards:
-            (folder / "plan.json").unlink()
-            raise UserError(
-                f"No row of {self.settings.location} passes curate.min_side, curate.max_aspect and "
-                "curate.exclude_words."
-            )
-
-    def _make(self, stage: str) -> dict[str, Any]:
-        source, tally = find_source(self.settings, stage), Counter[str]()
-        if source.kind == "folder":
-            write_plan(as_batches(list_folder(Path(source.files[0]))), self.settings, self._rows)
-        elif source.kind == "table":
-            write_plan(list_table(source.files, self.settings, tally), self.settings, self._rows)
-            tally["chosen"] = pq.read_metadata(self._rows).num_rows
-        return {"version": 1, "source": vars(source), "rows": tally}
-
-    @property
-    def quota(self) -> int | None:
-        """The most samples in a shard. A mirror meets `limit` by reading the start of each tar."""
-        limit = self.settings.limit
-        return math.ceil(limit / self.shards) if limit and not self._table else None
-
-    def entries(self, shard: int) -> Iterator[Entry]:
-        """Later sources get keys of their own, since their files may have the first one's names."""
-        for entry in self._entries(shard):
-            key = key_text(key_number(f"{self.number}/{entry.key}"))
-            yield replace(entry, key=key) if self.number else entry
-
-    def _entries(self, shard: int) -> Iterator[Entry]:
-        download = self.settings.download
-        if not self._table:
-            return mirror_entries(self.source.files[shard], shard, download)
-        rows = self._table.read_row_group(shard).to_pylist()
-        if self.source.kind == "folder":
-            return folder_entries(Path(self.source.files[0]), rows)
-        return table_entries(rows, Downloader(download))

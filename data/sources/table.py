@@ -43,10 +43,10 @@ def table_entries(rows: Iterable[dict[str, Any]], downloader: Downloader) -> Ite
     for row in rows:
         url = os.fsdecode(row["name"])
         fetch = functools.partial(downloader.get, url, row["hash"])
-        yield Entry(key_text(row["key"]), _without_secrets(url), row, fetch)
+        yield Entry(key_text(row["key"]), without_secrets(url), row, fetch)
 
 
-def _without_secrets(url: str) -> str:
+def without_secrets(url: str) -> str:
     """Leave out a password, and all of a query but short numbers: the rest may be a signature."""
     return re.sub(
         r"(?<=[?&])([^=&]*=)(?!\d{1,12}(&|$))[^&]*", r"\1...", re.sub(r"//[^/]*@", "//", url)

@@ -13,14 +13,14 @@ from typing import Any
 
 from scadapter.configs.errors import UserError
 
-_PARTIAL = ".partial-"
+PARTIAL = ".partial-"
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a hidden path, to be written as a file or a folder, and rename it to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}{path.suffix}")
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}")
     try:
         yield partial
         # Without this, a node that loses power can leave the new name on an empty file.
@@ -44,7 +44,7 @@ def remove(path: Path) -> None:
 
 def remove_partials(folder: Path) -> None:
     """Delete what killed writers left below `folder`. No other writer may be at work there."""
-    for path in list(folder.rglob(f"{_PARTIAL}*")):
+    for path in list(folder.rglob(f"{PARTIAL}*")):
         remove(path)
 
 

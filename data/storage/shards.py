@@ -31,6 +31,7 @@ from scadapter.data.storage import remote
 from scadapter.data.storage.files import atomic, check_version, read_json, write_json
 
 VERSION = 1
+CATALOGUE = "shards.json"
 TRAIN, HELD_OUT, RENDERINGS = "train", "heldout", "renderings"
 CONTROLS, PALETTE_ONLY = "controls", "palette"  # Rendered with none of a style; with its palette.
 REFERENCES = "references"  # Row by row, what the renderings of another shard were made after.
@@ -93,10 +94,20 @@ class Shards:
     def forget(self, name: str) -> None:
         self._index(name).unlink(missing_ok=True)
 
+    def has_index(self, name: str) -> bool:
+        return self._index(name).exists()
+
     def is_written(self, name: str) -> bool:
-        if not self._index(name).exists():
+        if not self.has_index(name):
             return False
         return self._is_whole(name, self.read_index(name).size)
+
+    def holds(self, name: str, keys: Iterable[str]) -> bool:
+        """Whether the shard is written, with just these samples in this order."""
+        return self.is_written(name) and self.keys(name) == list(keys)
+
+    def keys(self, name: str) -> list[str]:
+        return [meta["key"] for meta in self.read_index(name).samples]
 
     def read_index(self, name: str) -> ShardIndex:
         document = read_json(self._index(name))
@@ -110,17 +121,35 @@ class Shards:
             return {"name": name, "size": index.size, "counts": counts}
 
         entries = {group: list(map(entry, names)) for group, names in groups.items()}
-        write_json(self.folder / "shards.json", {"version": VERSION, "groups": entries}, None)
+        write_json(self.folder / CATALOGUE, {"version": VERSION, "groups": entries}, None)
 
     def catalogue(self, group: str) -> dict[str, dict[str, int]]:
         """Each shard's count in each bucket. A cut shard is refused here, before any is used."""
-        document = read_json(self.folder / "shards.json")
-        check_version(document, VERSION, self.folder / "shards.json")
-        entries = document["groups"].get(group, [])
+        entries = self._groups().get(group, [])
         for entry in entries:
             if not self._is_whole(entry["name"], entry["size"]):
                 raise self._damaged(entry["name"], "cut short or missing")
         return {entry["name"]: entry["counts"] for entry in entries}
+
+    def lost(self) -> list[str]:
+        """The catalogue's shards that are cut or gone. It opens no index that it need not."""
+        entries = [*group for group in self._groups().values()]
+        indexes = {path.stem for path in self.folder.glob("index/*.json")}
+        return [
+            one["name"]
+            for one in entries
+            if one["name"] not in indexes or not self._is_whole(one["name"], one["size"])
+        ]
+
+    def listed(self, group: str) -> list[str]:
+        """The names in the catalogue as it was last written, whole or not."""
+        is_there = (self.folder / CATALOGUE).exists()
+        return [entry["name"] for entry in self._groups().get(group, [])] if is_there else []
+
+    def _groups(self) -> dict[str, list[dict[str, Any]]]:
+        document = read_json(self.folder / CATALOGUE)
+        check_version(document, VERSION, self.folder / CATALOGUE)
+        return document["groups"]
 
     def count(self, group: str) -> int:
         return sum(sum(counts.values()) for counts in self.catalogue(group).values())
@@ -158,7 +187,7 @@ class Shards:
         self.remote.check_room(sum(one._window_bytes(group, window) for one in (self, *beside)))
 
     def _window_bytes(self, group: str, window: int) -> int:
-        entries = read_json(self.folder / "shards.json")["groups"][group]
+        entries = self._groups()[group]
         sizes = [entry["size"] for entry in entries if not self._tar(entry["name"]).exists()]
         return sum(sorted(sizes)[-window - 1 :])
 
@@ -185,7 +214,8 @@ class Shards:
         try:
             return self._tar(name).stat().st_size == size
         except FileNotFoundError:
-            return bool(self.storage.url or self.read_index(name).uploaded_to)
+            is_remote = self.storage.url and (name.startswith(TRAIN) or not self.storage.upload)
+            return bool(is_remote or (self.has_index(name) and self.read_index(name).uploaded_to))
 
     def _damaged(self, name: str, how: str) -> UserError:
         return UserError(
@@ -218,8 +248,14 @@ def _write_tar(path: Path, records: Iterable[Record]) -> ShardIndex:
     return ShardIndex(path.stat().st_size, remote.file_sha256(path), suffix, samples, spans)
 
 
-def training_shard(source: int, number: int) -> str:
-    return f"{TRAIN}-{source}-{number:06d}" if source else f"{TRAIN}-{number:06d}"
+def training_shard(source: int, number: int, addition: int = 0) -> str:
+    name = f"{TRAIN}-{source}-{number:06d}" if source else f"{TRAIN}-{number:06d}"
+    return f"{name}_{addition}" if addition else name
+
+
+def addition_of(shard: str) -> int:
+    """0 for a `training_shard` of the first images, and then one more each time that more came."""
+    return int(shard.partition("_")[2] or 0)
 
 
 def source_of(shard: str) -> int:

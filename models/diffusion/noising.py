@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
+lazy from diffusers.training_utils import compute_snr
 
 from scadapter.configs.errors import UserError
 from scadapter.models.diffusion.backbone import Backbone, ControlInput, PromptEmbeds
@@ -28,6 +29,7 @@ class NoisedBatch(NamedTuple):
     text: PromptEmbeds
     time_ids: Tensor
     control: ControlInput | None = None
+    snr_gamma: float | None = None
 
     @classmethod
     def drawn(
@@ -37,11 +39,12 @@ class NoisedBatch(NamedTuple):
         draws: dict[str, Tensor],
         text: PromptEmbeds,
         shift: float = 1.0,
+        snr_gamma: float | None = None,
     ) -> NoisedBatch:
         """`draws` has posterior_noise, noise, time and frame."""
         latents = sample_latents(moments, draws["posterior_noise"])
         timesteps = to_timesteps(draws["time"], backbone, shift)
-        return cls(latents, draws["noise"], timesteps, text, draws["frame"])
+        return cls(latents, draws["noise"], timesteps, text, draws["frame"], None, snr_gamma)
 
 
 def denoising_loss(
@@ -52,7 +55,14 @@ def denoising_loss(
     target = batch.noise if kind == "epsilon" else batch.latents
     if kind == "v_prediction":
         target = backbone.noise_schedule.get_velocity(batch.latents, batch.noise, batch.timesteps)
-    return (_denoise(backbone, batch, attention)[1] - target).square().mean((1, 2, 3))
+    losses = (_denoise(backbone, batch, attention)[1] - target).square().mean((1, 2, 3))
+    if batch.snr_gamma is None:
+        return losses
+    # Min-SNR caps the weight of the clean latents' error. Each kind of target has one built in.
+    snr = compute_snr(backbone.noise_schedule, batch.timesteps)
+    if kind == "epsilon":
+        return losses * (batch.snr_gamma / snr).clamp(max=1)
+    return losses * snr.clamp(max=batch.snr_gamma) / (snr + 1 if kind == "v_prediction" else 1)
 
 
 def predict_clean(

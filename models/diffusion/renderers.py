@@ -57,7 +57,7 @@ def render_with_diffusion(request: RenderRequest) -> Tensor:
     settings, palette = request.recipe.triplets, request.prepared.palette
 
     def encode(prompt: str) -> PromptEmbeds:
-        words = request.recipe.style_words
+        words = request.style.keywords
         return backbone.encode_text([style_prompt(prompt, one, words) for one in request.captions])
 
     text = encode(request.prepared.prompt)

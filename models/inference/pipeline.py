@@ -132,15 +132,18 @@ class SCAdapterPipeline(DiffusionPipeline):
         remove_few_step_loras(self.backbone.pipe)
         self._loaded = False
 
-    def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
+    def save_pretrained(
+        self, save_directory: str | Path, overwrite: bool = False, **options: Any
+    ) -> None:
         """Write an export to `save_directory`. It names the frozen models, and does not hold them.
 
-        With `push_to_hub=True`, the other `options` are those of `push_to_hub`.
+        It replaces another adapter only with `overwrite`. With `push_to_hub=True`, the other
+        `options` are those of `push_to_hub`.
         """
         weights = self.adapter.state_dict() | self.image_encoder.trained()
         if any(tensor.is_meta for tensor in weights.values()):
             raise UserError("The weights are offloaded. Save before enable_sequential_cpu_offload.")
-        export.write_export(Path(save_directory), self.settings, weights, self._card)
+        export.write_export(Path(save_directory), self.settings, weights, self._card, overwrite)
         if options.pop("push_to_hub", False):
             self.push_to_hub(options.pop("repo_id", Path(save_directory).name), **options)
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-lazy from safetensors.torch import save
+lazy from safetensors.torch import load_file, save
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import CONFIG, WEIGHTS, ExportConfig, read_start
 from scadapter.configs.locations import anchor_model, local_path
 from scadapter.data.storage.files import write_bytes, write_json
 from scadapter.models.loading import hub
+from scadapter.models.loading.weight_files import loading
 
 CARD, SAMPLES = "README.md", "samples.jpg"
 LAYOUT = hub.FileLayout("an export", CONFIG, (WEIGHTS,), (CARD, SAMPLES))
@@ -43,17 +44,34 @@ def read_card(folder: Path) -> dict[str, bytes]:
 
 
 def write_export(
-    folder: Path, config: ExportConfig, weights: Mapping[str, Any], card: Mapping[str, bytes]
+    folder: Path,
+    config: ExportConfig,
+    weights: Mapping[str, Any],
+    card: Mapping[str, bytes],
+    overwrite: bool = False,
 ) -> None:
-    for name in () if (folder / WEIGHTS).exists() else (CONFIG, *card):
+    """Unless it may `overwrite`, the folder must hold no such files, or this same adapter."""
+    tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Save to a folder.")
+    if not overwrite and (folder / WEIGHTS).exists() and not _holds(folder / WEIGHTS, tensors):
+        raise UserError(
+            f"{folder} holds another adapter. Save to another folder, or delete it first."
+        )
+    for name in () if overwrite or (folder / WEIGHTS).exists() else (CONFIG, *card):
         if (folder / name).exists():
             raise UserError(f"{folder} has a {name} of its own. Save to another folder.")
-    tensors = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
     # safetensors' own writer would make a file that only its owner can read.
     write_bytes(folder / WEIGHTS, save(tensors, {"format": "pt"}))
     write_json(folder / CONFIG, config.document())
     for name, content in card.items():
         write_bytes(folder / name, content)
+
+
+def _holds(path: Path, tensors: Mapping[str, Any]) -> bool:
+    with loading(str(path)):
+        stored = load_file(path)
+    return stored.keys() == tensors.keys() and all(stored[k].equal(tensors[k]) for k in stored)
 
 
 def check_shareable(config: ExportConfig) -> None:

@@ -1,6 +1,7 @@
 """An ablation: variants of a recipe by seeds, as runs that share every stage they can."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,15 @@ from scadapter.configs.evaluation import WITHOUT_TRAINING
 from scadapter.configs.fields import Name
 from scadapter.configs.loading import change_recipe
 from scadapter.configs.recipe import Recipe
+from scadapter.pipelines.commands.status import deletion_lines
+from scadapter.pipelines.commands.sweep import folder_name, sweep_variants
+from scadapter.pipelines.runner.branching import branch
 from scadapter.pipelines.runner.execution import Job
-from scadapter.pipelines.runner.folder import check_folder, discard_if_stale, mark_as_run
-from scadapter.pipelines.runner.planning import EVALUATE, Stage, stages_of
-from scadapter.pipelines.runner.staleness import stage_statuses
+from scadapter.pipelines.runner.folder import check_folder, find_doomed, mark_as_run
+from scadapter.pipelines.runner.ownership import delete, own_files, refuse_inputs
+from scadapter.pipelines.runner.planning import ADAPTER, EVALUATE, Stage, stages_of
+from scadapter.pipelines.runner.staleness import plan_run, refuse_stale, stage_statuses
+from scadapter.pipelines.runtime.run_files import wandb_group
 
 log = logging.getLogger(__name__)
 FOLDER = "ablation"
@@ -40,29 +46,48 @@ class Trial:
 
     def has_finished(self, stages: Sequence[Stage]) -> bool:
         statuses = stage_statuses(self.recipe, self.run, stages)
-        return all(one.state == "finished" for one in statuses if one.stage in stages)
+        return all(one.is_done for one in statuses if one.stage in stages)
 
     @property
     def stages(self) -> tuple[Stage, ...]:
         return stages_of(self.recipe)
 
-    def claim(self) -> None:
+    def claim(self, group: str | None = None) -> None:
         check_folder(self.recipe, self.run)
-        mark_as_run(self.run)
+        mark_as_run(self.run, group)
 
-    def link(self, discard_stale: bool) -> None:
-        """The links are relative, so the run's folder may be moved as a whole."""
-        self.claim()
+    def doomed(self, stages: Sequence[Stage]) -> list[Path]:
+        """What `--discard-stale` deletes of it. A link is none of its work."""
+        statuses = plan_run(self.recipe, self.run, stages, discard_stale=True)
+        return [
+            one
+            for one in find_doomed(self.recipe, self.run, statuses, stages)
+            if not one.is_symlink()
+        ]
+
+    def link(self, base: Trial, discard_stale: bool) -> None:
+        """Borrow what others make, and start its own stages from what of `base` fits.
+
+        The links are relative, so the run's folder may be moved as a whole.
+        """
+        self.claim(wandb_group(base.run))
         for number, stage in enumerate(self.stages):
             folder, owner = self.run / stage.name, self.owners.get(stage)
             target = owner and Path(os.path.relpath(owner.run / stage.name, self.run))
             if folder.is_symlink() and folder.readlink() != target:
                 folder.unlink()
             if target and discard_stale and not folder.is_symlink() and folder.exists():
-                discard_if_stale(stage_statuses(self.recipe, self.run, ())[number])
+                status = stage_statuses(self.recipe, self.run, ())[number]
+                if status.state == "stale":
+                    refuse_inputs(self.recipe, self.run, doomed := own_files(folder, stage.name))
+                    delete(self.run, doomed)
             if target:
                 with contextlib.suppress(FileExistsError):
                     folder.symlink_to(target)
+        if self.run != base.run:
+            data = self.stages[: self.stages.index(ADAPTER)]
+            if own := [stage for stage in data if stage not in self.owners]:
+                branch(self.recipe, base.run, self.run, own)
 
 
 @dataclass
@@ -86,17 +111,22 @@ class Ablation:
             (owner, tuple(s for s in owner.stages if s in its)) for owner, its in needed.values()
         ]
 
-    def describe(self) -> str:
-        return "\n".join(
-            f"{trial.run}: {', '.join(stage.name for stage in stages)}"
-            for trial, stages in self.work()
-        )
+    def describe(self, discard_stale: bool) -> str:
+        lines, deletions = [], []
+        for trial, stages in self.work():
+            lines.append(f"{trial.run}: {', '.join(stage.name for stage in stages)}")
+            if not discard_stale:
+                statuses = stage_statuses(trial.recipe, trial.run, stages)
+                refuse_stale([one for one in statuses if not one.folder.is_symlink()])
+            elif not trial.has_finished(stages):
+                deletions += deletion_lines(trial.run, trial.doomed(stages))
+        return "\n".join(lines + deletions)
 
     def jobs(self, discard_stale: bool) -> Iterator[Job]:
         """The jobs of the unfinished runs, so that several commands may share the variants out."""
         self.base.claim()  # It holds the table, even if no variant takes a stage from it.
         for trial, stages in self.work():
-            trial.link(discard_stale)
+            trial.link(self.base, discard_stale)
             if not trial.has_finished(stages):
                 log.info("%s:", trial.run)
                 yield Job(trial.recipe, trial.run, stages, None, discard_stale)
@@ -111,7 +141,12 @@ class Ablation:
 
 
 def plan_ablation(
-    recipe: Recipe, run: Path, file: str | None, variants: Sequence[str], seeds: int
+    recipe: Recipe,
+    run: Path,
+    file: str | None,
+    variants: Sequence[str],
+    seeds: int,
+    sweeps: Sequence[str] = (),
 ) -> Ablation:
     """The recipe's own run is the unchanged variant's first seed, so nothing of it is made again.
 
@@ -125,22 +160,32 @@ def plan_ablation(
                 f"There is no variant {name}. There are: {', '.join(changes)}."
                 + did_you_mean(name, changes)
             )
-    if not 0 < seeds * len(changes) <= MAX_RUNS:
+    options = [f"--plan={path.absolute()}", f"--seeds={seeds}", f"--variants={','.join(variants)}"]
+    options += [f"--sweep={sweep}" for sweep in sweeps]
+    steps: dict[str, list[dict[str, object]]] = {name: [one or {}] for name, one in changes.items()}
+    if sweeps:  # Of the recipe itself, unless variants are named.
+        steps, variants = (
+            sweep_variants({name: steps[name] for name in variants}, sweeps, MAX_RUNS),
+            [],
+        )
+    if not 0 < seeds * len(steps) <= MAX_RUNS:
         raise UserError(f"An ablation has from 1 to {MAX_RUNS:,} runs. Change --seeds.")
     base = Trial("", recipe, run, {})
     makers = [(stage, stage.settings(recipe), base) for stage in base.stages]
     trials = []
-    for name, change in changes.items():
+    for name, layers in steps.items():
         try:
-            varied = change_recipe(recipe, change or {}, path.parent)
+            varied = functools.reduce(
+                lambda r, one: change_recipe(r, one, path.parent), layers, recipe
+            )
         except UserError as error:
             if variants and name not in variants:
                 continue
-            raise UserError(f"The variant {name} of {path}: {error}") from None
+            raise UserError(f"The variant {name}{f' of {path}' * (not sweeps)}: {error}") from None
         for number in range(1 if varied.evaluate.baseline in WITHOUT_TRAINING else seeds):
             seed = {"adapter": {"seed": varied.training_seed + number}} if number else {}
             seeded = change_recipe(varied, seed, path.parent)
-            folder = run / FOLDER / name / f"seed-{seeded.training_seed}"
+            folder = run / FOLDER / folder_name(name) / f"seed-{seeded.training_seed}"
             trial = Trial(name, seeded, run if seeded == recipe else folder, {})
             for stage in trial.stages if trial.run != run else ():
                 settings = stage.settings(seeded)
@@ -153,5 +198,4 @@ def plan_ablation(
                     makers.append((stage, settings, trial))
             trials.append(trial)
     chosen = [trial for trial in trials if not variants or trial.variant in variants]
-    options = [f"--plan={path.absolute()}", f"--seeds={seeds}", f"--variants={','.join(variants)}"]
     return Ablation(base, chosen, options)

@@ -13,10 +13,18 @@ from scadapter.data.storage.files import read_json
 from scadapter.data.storage.locks import is_busy
 from scadapter.pipelines.reporting.pilot import scaled_usage
 from scadapter.pipelines.reporting.verdict import judge_run
-from scadapter.pipelines.runner.folder import check_folder, check_inputs, is_set_aside
+from scadapter.pipelines.runner.branching import find_reusable
+from scadapter.pipelines.runner.folder import check_folder, check_inputs, find_doomed, is_set_aside
 from scadapter.pipelines.runner.inputs import check_online
+from scadapter.pipelines.runner.ownership import describe_deletion
 from scadapter.pipelines.runner.planning import Stage
-from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale, stage_statuses
+from scadapter.pipelines.runner.staleness import (
+    StageStatus,
+    left_out,
+    plan_run,
+    refuse_stale,
+    stage_statuses,
+)
 from scadapter.pipelines.runtime.progress import read_progress
 from scadapter.pipelines.runtime.run_files import ERROR, MANIFEST, PASSED, PREFLIGHT, RUN_CONFIG
 
@@ -35,37 +43,54 @@ _PLANS = {
     "finished": "skip",
     "stale": "delete and run",
     "outgrown": "set aside and run",
+    "freed": "skip",
 }
 
 
-def describe_plan(recipe: Recipe, run: Path, stages: Sequence[Stage], discard_stale: bool) -> str:
+def describe_plan(
+    recipe: Recipe,
+    run: Path,
+    stages: Sequence[Stage],
+    discard_stale: bool,
+    origin: Path | None = None,
+) -> str:
     check_folder(recipe, run)
-    statuses = stage_statuses(recipe, run, stages)
+    statuses = plan_run(recipe, run, stages, discard_stale)
     if not discard_stale:
         refuse_stale(statuses)
+    doomed = find_doomed(recipe, run, statuses, stages)
     if any(status.state == "stale" for status in statuses):
         check_inputs(recipe, statuses)
-    check_online(
-        recipe,
-        [s.stage for s in statuses if s.stage in stages and s.state != "finished"],
-        os.environ,
-    )
-    rows = []
+    taken = {one.stage: one for one in find_reusable(recipe, origin, run)} if origin else {}
+    rows, working = [], []
     for status in statuses:
-        plan = _PLANS[status.state]
+        plan = _PLANS[status.state].replace("delete", "delete" + " in part" * bool(status.outdated))
+        if theirs := taken.get(status.stage):
+            plan = f"take from {origin}" + ", and go on" * (not theirs.is_done)
         if status.stage in stages:
             rows.append((status.stage.name, plan))
+            working += [status.stage] * (not (theirs or status).is_done)
         elif status.state == "stale" or is_set_aside(status, stages):
             rows.append((status.stage.name, plan.removesuffix(" and run")))
-    return f"{run}\n{_table(rows)}"
+    check_online(recipe, working, os.environ)
+    notes = [*left_out(statuses), *deletion_lines(run, doomed)]
+    return "\n".join([str(run), _table(rows), *[""] * bool(notes), *notes])
+
+
+def deletion_lines(run: Path, doomed: Sequence[Path]) -> list[str]:
+    return [f"would delete {line}" for line in describe_deletion(run, doomed)]
+
+
+def read_saved_recipe(run: Path) -> Recipe:
+    if not (run / RUN_CONFIG).is_file():
+        raise UserError(f"{run} is not a run's folder: it has no {RUN_CONFIG}.")
+    return load_recipe(str(run / RUN_CONFIG))
 
 
 def describe_run(run: Path, jobs: Jobs) -> str:
-    if not (run / RUN_CONFIG).is_file():
-        raise UserError(f"{run} is not a run's folder: it has no {RUN_CONFIG}.")
-    recipe = load_recipe(str(run / RUN_CONFIG))
+    recipe = read_saved_recipe(run)
     statuses = stage_statuses(recipe, run, ())
-    first_open = next((s for s in statuses if s.state != "finished"), None)
+    first_open = next((s for s in statuses if not s.is_done), None)
     rows, errors = [("stage", "state", "progress", "time", "jobs")], {}
     if own := jobs.get(PREFLIGHT):
         state, errors[PREFLIGHT] = _preflight(run, own)
@@ -112,18 +137,22 @@ def _listed(jobs: Sequence[JobRecord]) -> str:
 
 
 def _state(status: StageStatus, running: bool, queued: bool, failed: bool) -> str:
-    if status.state in ("finished", "stale", "outgrown"):
+    if status.state in ("finished", "stale", "outgrown", "freed"):
         return status.state
     if running or queued:
         return "running" if running else "queued"
     if failed:
         return "failed"
+    if status.lost:
+        return "damaged"
     return "stopped" if status.state == "unfinished" else "not started"
 
 
 def _progress(status: StageStatus, running: bool) -> tuple[str, str]:
     report = read_progress(status.folder)
     done = f"{report.done:,}/{report.total:,} {report.unit}" if report else ""
+    if status.lost:
+        return f"{len(status.lost):,} files lost, such as {status.lost[0]}", ""
     if status.state == "finished":
         return "", f"took {_duration(read_json(status.folder / MANIFEST)['seconds'])}"
     if running and report and report.seconds_left:

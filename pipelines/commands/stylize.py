@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin
 from tqdm import tqdm
 
 from scadapter.configs.errors import UserError
@@ -114,6 +114,8 @@ def _generate(
     styles = {path: pipe.prepare(path, side) for pair in targets for path in pair.blend}
     options: dict[str, Any] = asdict(request.controls) | {"weights": request.weights}
     options |= {"prompt": request.prompt, "negative_prompt": request.negative_prompt}
+    mark = Image.Exif()
+    mark[ExifTags.Base.Software] = _KEY
     with tqdm(total=len(targets), unit=" images", disable=len(targets) == 1) as progress:
         for path, pairs in itertools.groupby(targets, lambda pair: pair.content):
             content = path and pipe.prepare(path, side)
@@ -126,7 +128,7 @@ def _generate(
                 text = PngImagePlugin.PngInfo()
                 text.add_text(_KEY, _note(settings, pair))
                 with atomic(targets[pair]) as partial:
-                    image.save(partial, pnginfo=text, quality=95)
+                    image.save(partial, pnginfo=text, quality=95, exif=mark)
                 progress.update()
 
 
@@ -207,7 +209,20 @@ def _plan(request: StylizeJob) -> dict[StylizeInputs, Path]:
     for target in targets.values():
         if target.resolve() in inputs:
             raise UserError(f"{target} is an input, and would be overwritten. Change --out.")
+        if target.exists() and not _is_ours(target):
+            raise UserError(
+                f"{target} exists, and scadapter did not make it. Delete it, or change --out."
+            )
     return targets
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether it is a result of ours, or an empty file, such as `mktemp` leaves."""
+    try:
+        with Image.open(path) as image:
+            return _KEY in image.info or image.getexif().get(ExifTags.Base.Software) == _KEY
+    except OSError:
+        return path.is_file() and not path.stat().st_size
 
 
 def _masks(request: StylizeJob, contents: Mapping[Any, str]) -> dict[Any, Path]:

@@ -159,7 +159,7 @@ def _training_costs(
     operations = settings.steps * settings.global_batch_size * (one.training + encoding)
     operations += math.ceil(settings.steps / settings.validate_every) * validated * one.validation
     copies, size = (
-        settings.keep_checkpoints * (4 if settings.ema_decay else 3) + 1,
+        (settings.keep_checkpoints + 1) * (4 if settings.ema_decay else 3) + 1,
         4 * one.parameters,
     )
     return {"adapter": Cost(operations, size * copies), "export": Cost(0, size)}

@@ -18,11 +18,16 @@ from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.run_files import read_counts
 
 
-def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | None = None) -> str:
-    """`evaluate` writes it again, with its `scores` and a sheet of samples."""
+def model_card(
+    context: Context,
+    config: ExportConfig,
+    trained: dict[str, Any],
+    scores: dict[str, Any] | None = None,
+) -> str:
+    """`trained` has the counts of `adapter`. `evaluate` writes it again, with its `scores`."""
     recipe = context.recipe
-    stages = recipe.stages[: recipe.stages.index("export")]
-    counts = {stage: read_counts(context.run, stage) for stage in stages}
+    stages = {"curate", "pairs", "loras", "triplets"}.intersection(recipe.stages)
+    counts = {stage: read_counts(context.run, stage) for stage in stages} | {"adapter": trained}
     borrowed = {role: location for role, location in config.models if location}
     borrowed |= {"vdvae, in training": recipe.models.vdvae} if recipe.models.vdvae else {}
     borrowed |= {"teacher, in training": recipe.models.teacher} if recipe.models.teacher else {}
@@ -46,7 +51,7 @@ def model_card(context: Context, config: ExportConfig, scores: dict[str, Any] | 
             (role, _public(location), licence_of(location)) for role, location in borrowed.items()
         ],
         counts=counts,
-        verdict=judge_adapter(recipe, context.run),
+        verdict=judge_adapter(recipe, context.run, trained["steps"]),
         scores={
             name: one
             for name, one in (scores or {}).items()

@@ -38,12 +38,13 @@ def judge_run(recipe: Recipe, run: Path) -> Verdict:
     return verdict
 
 
-def judge_adapter(recipe: Recipe, run: Path) -> Verdict:
-    """The verdict on training alone. It holds no error's text, so it may be published."""
+def judge_adapter(recipe: Recipe, run: Path, step: int | None = None) -> Verdict:
+    """The verdict on training alone, up to `step`. It has no error's text, so may be published."""
     rows = read_metrics(run / "adapter" / METRICS)
+    rows = [row for row in rows if row["step"] <= (step or recipe.adapter.steps)]
     scored = next((row for row in reversed(rows) if GAIN in row), None)
     figures = [*_pass_rates(recipe, run), *_losses(rows), *map(_gain, filter(None, [scored]))]
-    is_trained, settings = (run / "adapter" / MANIFEST).exists(), recipe.adapter
+    is_trained, settings = bool(step) or (run / "adapter" / MANIFEST).exists(), recipe.adapter
     if settings.drop_style == 1:
         cause = "adapter.drop_style=1 hides every reference from training, so it learns no style."
         return Verdict("bad", f"{cause} Lower it.", figures)

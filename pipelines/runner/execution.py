@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -14,12 +15,13 @@ from scadapter.configs.errors import UserError, explain
 from scadapter.configs.recipe import Recipe
 from scadapter.data.storage.files import remove_partials, write_bytes
 from scadapter.data.storage.locks import lock
+from scadapter.pipelines.runner.branching import branch
 from scadapter.pipelines.runner.folder import check_folder, prepare_folder
 from scadapter.pipelines.runner.inputs import fetch_models, needed_models
 from scadapter.pipelines.runner.launch import count_devices, launch
 from scadapter.pipelines.runner.migration import migrate_files
 from scadapter.pipelines.runner.planning import Stage, stages_of
-from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale, stage_statuses
+from scadapter.pipelines.runner.staleness import StageStatus, plan_run, refuse_stale
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.distributed import DistributedContext
@@ -42,6 +44,7 @@ class Job:
     stages: tuple[Stage, ...]
     part: tuple[int, int] | None = None  # Do one share of a split stage, and do not finish it.
     discard_stale: bool = False
+    origin: Path | None = None  # A run whose work it takes, if it is new.
 
 
 def execute(job: Job, dist: DistributedContext) -> None:
@@ -82,40 +85,45 @@ def _check_ranks(recipe: Recipe, dist: DistributedContext, stages: tuple[Stage, 
 
 def _prepare(job: Job, locks: contextlib.ExitStack) -> list[StageStatus]:
     """Take the run's lock, and return the stages that have work to do."""
+    if job.origin:
+        branch(job.recipe, job.origin, job.run)
     locks.enter_context(lock(job.run, "run", shared=bool(job.part)))
     if job.part:
         locks.enter_context(lock(job.run, f"part-{job.part[0]}"))
     with lock(job.run, "setup", wait=True):  # The parts of an array start at the same moment.
         # One look at the inputs serves all parts. The job that finishes the stage looks again.
         begun = job.part and (job.run / job.stages[0].name / SETTINGS).exists()
-        statuses = stage_statuses(job.recipe, job.run, () if begun else job.stages)
+        statuses = plan_run(job.recipe, job.run, () if begun else job.stages, job.discard_stale)
         if not job.discard_stale:
             refuse_stale(statuses)
         for earlier in statuses[: stages_of(job.recipe).index(job.stages[0])]:
-            if earlier.state != "finished":
+            if not earlier.is_done:
                 raise UserError(
                     f"{job.stages[0].name} needs {earlier.stage.name}, which is not finished. "
                     f"Run with --until {job.stages[0].name}."
                 )
         chosen = [status for status in statuses if status.stage in job.stages]
-        unfinished = [status.stage for status in chosen if status.state != "finished"]
+        unfinished = [status.stage for status in chosen if not status.is_done]
         fetch_models(job.recipe, unfinished)  # Fail now, and not hours from now.
         known = chosen[-1].inputs
-        if any(f"models.{role}" not in known for role in needed_models(job.recipe, unfinished)):
-            statuses = stage_statuses(job.recipe, job.run, job.stages)
+        roles = [f"models.{role}" for role in needed_models(job.recipe, unfinished)]
+        if any(key not in known and key in chosen[-1].settings for key in roles):  # Just fetched.
+            statuses = plan_run(job.recipe, job.run, job.stages, job.discard_stale)
         prepare_folder(job.recipe, job.run, statuses, job.discard_stale, job.stages)
         if job.part and unfinished:
             statuses[stages_of(job.recipe).index(unfinished[0])].begin()
     for status in chosen:
         if status.state == "finished":
             log.info("%s: finished earlier.", status.stage.name)
+        elif status.state == "freed":
+            log.info("%s: its files are gone, and no stage needs them.", status.stage.name)
     return [status for status in statuses if status.stage in unfinished]
 
 
 def _run_ranks(job: Job, devices: int) -> None:
     selection = ["--only" if len(job.stages) == 1 else "--until", job.stages[-1].name]
     selection += ["--part", "{}/{}".format(*job.part)] if job.part else []
-    layout = [f"trainer.devices={devices}", "trainer.nodes=1"]
+    layout = [f"trainer.devices={devices}", "trainer.nodes=1", f"--stop-file={os.devnull}"]
     code = launch(
         ["run", str(job.run / RUN_CONFIG), "--out", str(job.run), *selection, *layout], devices
     )

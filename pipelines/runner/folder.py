@@ -9,12 +9,14 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.loading import dump_recipe, load_recipe
 from scadapter.configs.locations import local_path
 from scadapter.configs.recipe import Recipe
-from scadapter.data.storage.files import read_json, remove, write_bytes, write_json
+from scadapter.data.sources.key_list import read_keys
+from scadapter.data.storage.files import read_json, write_bytes, write_json
 from scadapter.pipelines.evaluation.inputs import check_protocols
 from scadapter.pipelines.runner.inputs import count_examples
 from scadapter.pipelines.runner.migration import RUN_VERSION, read_record
+from scadapter.pipelines.runner.ownership import delete, refuse_inputs
 from scadapter.pipelines.runner.planning import ADAPTER, EVALUATE, EXPORT, Stage, stages_of
-from scadapter.pipelines.runner.staleness import StageStatus, refuse_stale
+from scadapter.pipelines.runner.staleness import StageStatus, left_out, refuse_stale
 from scadapter.pipelines.runtime.run_files import IDENTITY, REPORT, RUN_CONFIG, SETTINGS
 lazy from scadapter.data.sources.source import find_source
 lazy from scadapter.data.sources.triplets import list_triplets
@@ -47,12 +49,22 @@ def check_folder(recipe: Recipe, run: Path) -> None:
 
 def check_inputs(recipe: Recipe, statuses: list[StageStatus]) -> None:
     """Check the images that stages will start from, so that a typing mistake deletes nothing."""
-    states = {status.stage.name: status.state for status in statuses}
-    for stage, settings in recipe.sources.items():
-        for part in settings.parts if states[stage] in ("new", "stale") else ():
+    states = {
+        status.stage.name: "finished" if status.is_done else status.state for status in statuses
+    }
+    for status in statuses[: len(recipe.sources)]:
+        stage, settings = status.stage.name, recipe.sources[status.stage.name]
+        rereads = status.lost or f"{stage}.held_out" in status.changes
+        for part in (
+            settings.parts
+            if status.state in ("new", "stale") or (rereads and not status.is_done)
+            else ()
+        ):
             source = find_source(part, stage)
-            if states[stage] == "stale":
+            if status.state != "new":
                 source.try_out(part)
+    if recipe.triplets.reject and states["triplets"] != "finished":
+        read_keys(Path(recipe.triplets.reject))
     if recipe.triplets.source and states["triplets"] != "finished":
         list_triplets(recipe.triplets.source)
     for name, style in recipe.styles.items():
@@ -69,8 +81,18 @@ def check_inputs(recipe: Recipe, statuses: list[StageStatus]) -> None:
 
 
 def is_set_aside(status: StageStatus, stages: Sequence[Stage]) -> bool:
-    """Results of fewer steps stay in place until a run gets as far as `adapter`."""
+    """Results of another step stay in place until a run gets as far as `adapter`."""
     return status.state == "outgrown" and stages[-1] in (ADAPTER, EXPORT, EVALUATE)
+
+
+def find_doomed(
+    recipe: Recipe, run: Path, statuses: list[StageStatus], stages: Sequence[Stage]
+) -> list[Path]:
+    """All that running `stages` deletes. The last stage is first: no result outlives its inputs."""
+    doomed = [*status.doomed() for status in reversed(statuses)]
+    moved = [status.folder for status in statuses if is_set_aside(status, stages)]
+    refuse_inputs(recipe, run, [*doomed, *moved])
+    return doomed
 
 
 def prepare_folder(
@@ -83,28 +105,36 @@ def prepare_folder(
     """Clear away what `recipe` outdates, and save it as the run's. Needs the run's lock."""
     if not discard_stale:
         refuse_stale(statuses)
+    doomed = find_doomed(recipe, run, statuses, stages)
     check_inputs(recipe, statuses)
     mark_as_run(run)
-    for remains in run.glob(".discarded-*"):
-        remove(remains)
-    for status in reversed(statuses):  # Last first: a kill never leaves results without inputs.
-        if status.folder.is_symlink() and status.state == "new":
-            continue  # Borrowed from a run that has yet to make it.
+    for remark in left_out(statuses):
+        log.warning("%s", remark)
+    for status in statuses:
+        if status.state == "stale":
+            log.info("Discarding %s%s.", status.folder, " in part" * bool(status.outdated))
+        if status.lost and status.state == "unfinished":
+            log.warning(
+                "%s has lost %d files, such as %s.", status.folder, len(status.lost), status.lost[0]
+            )
+    delete(run, doomed)
+    for status in reversed(statuses):
         if is_set_aside(status, stages):
             _set_aside(status)
-        elif status.state in ("stale", "new") and status.folder.exists():
-            _discard(status)
-        else:
-            continue
-        status.state = "new"
+            status.state = "new"
+        elif status.state == "stale":
+            status.state = "unfinished" if status.outdated else "new"
+    for status in statuses:
+        # Jobs that come later must not decide again which images it takes.
+        status.begin() if status.is_adding else status.note_sources()
     if not (run / RUN_CONFIG).exists() or differs_from_saved(recipe, run):
         save_recipe(recipe, run)
 
 
-def mark_as_run(run: Path) -> None:
+def mark_as_run(run: Path, group: str | None = None, version: int = RUN_VERSION) -> None:
     if not (run / IDENTITY).exists():
-        group = f"{run.name}-{uuid.uuid4().hex[:6]}"
-        write_json(run / IDENTITY, {"version": RUN_VERSION, "group": group})
+        group = group or f"{run.name}-{uuid.uuid4().hex[:6]}"
+        write_json(run / IDENTITY, {"version": version, "group": group})
 
 
 def save_recipe(recipe: Recipe, run: Path) -> None:
@@ -117,27 +147,6 @@ def differs_from_saved(recipe: Recipe, run: Path) -> bool:
     return load_recipe(str(run / RUN_CONFIG)).flat() | layout != recipe.flat() | layout
 
 
-def discard_if_stale(status: StageStatus) -> None:
-    if status.state == "stale":
-        _discard(status)
-
-
-def _discard(status: StageStatus) -> None:
-    folder = status.folder
-    if not (folder / SETTINGS).exists():
-        if any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise UserError(f"{folder} has no {SETTINGS}, so its origin is unknown. Move it away.")
-        return
-    if status.state == "stale":
-        log.info("Discarding %s.", folder)
-    # Renamed first, so that a kill cannot leave a manifest beside half of its files.
-    doomed = folder.with_name(f".discarded-{folder.name}")
-    folder.rename(doomed)
-    remove(doomed)
-    if status.stage is EVALUATE:
-        remove(folder.with_name(REPORT))
-
-
 def _set_aside(status: StageStatus) -> None:
     run, record = status.folder.parent, read_json(status.folder / SETTINGS)
     shelf = run / "earlier" / f"step-{record['settings']['adapter.steps']}"
@@ -147,4 +156,4 @@ def _set_aside(status: StageStatus) -> None:
     target = shelf / status.folder.name
     target = target.with_name(f"{target.name}-{record['id']}") if target.exists() else target
     status.folder.rename(target)
-    log.info("adapter.steps was raised, so %s is now %s.", status.folder, target)
+    log.info("adapter.steps has changed, so %s is now %s.", status.folder, target)

@@ -1,5 +1,6 @@
 """Start one process for each device of this machine."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -13,6 +14,8 @@ lazy import torch
 from scadapter.configs.errors import UserError
 from scadapter.configs.operations import TrainerConfig
 from scadapter.pipelines.runtime import stopping
+
+_PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
 
 def count_devices(settings: TrainerConfig) -> int:
@@ -42,10 +45,13 @@ def launch(arguments: Sequence[str], count: int) -> int:
     }
     shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}
     environment = defaults | dict(os.environ) | {key: str(value) for key, value in shared.items()}
+    libc = ctypes.CDLL(None)
     ranks = [
         subprocess.Popen(
             [sys.executable, "-P", "-m", "scadapter", *arguments],
             env=environment | {"MASTER_ADDR": "127.0.0.1", "RANK": rank, "LOCAL_RANK": rank},
+            # If we are killed, the ranks save and stop.
+            preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
         for rank in map(str, range(count))
     ]

@@ -18,8 +18,7 @@ from scadapter.data.storage.locks import lock
 from scadapter.data.storage.shards import SampleId, Shards
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import IDENTITY, MANIFEST, SETTINGS
-from scadapter.pipelines.runtime.stage_outputs import PICKS
+from scadapter.pipelines.runtime.run_files import IDENTITY, MANIFEST, PICKS, SETTINGS
 lazy from scadapter.data.imaging.copies import perceptual_hash
 lazy from scadapter.data.imaging.images import decode_image, find_images
 lazy from scadapter.pipelines.evaluation.split import find_withheld, hash_file

@@ -22,11 +22,20 @@ class Stage:
         flat = recipe.flat()
         if isinstance(flat["curate.source"], list) and self not in (ADAPTER, EXPORT, EVALUATE):
             flat["curate.source"] = list(recipe.curate.weights)  # Only training reads the weights.
-        return {k: v for k, v in flat.items() if find_dependence(recipe, k).reaches(self.name)}
+        return {k: v for k, v in flat.items() if self.depends_on(recipe, k)}
+
+    def depends_on(self, recipe: Recipe, key: str) -> bool:
+        """A ControlNet counts from the first stage that uses it, and an export names them all."""
+        section, _, role = key.partition(".")
+        if section == "models" and role in _CONTROLS and self not in (EXPORT, EVALUATE):
+            renders = recipe.data == "triplets" and role == recipe.triplets.sampling.control
+            return renders and find_dependence(recipe, key).reaches(self.name)
+        return find_dependence(recipe, key).reaches(self.name)
 
 
 _DIFFUSION = ("backbone", "vae", "clip")
-_SAMPLING = (*_DIFFUSION, "canny", "tile", "grey")
+_CONTROLS = ("canny", "tile", "grey")
+_SAMPLING = (*_DIFFUSION, *_CONTROLS)
 _STYLIZING = (*_SAMPLING, "encoder")
 ADAPTER = Stage("adapter", "together", (*_STYLIZING, "vdvae"), trains=True)
 EXPORT = Stage("export", "single", _STYLIZING)

@@ -12,9 +12,16 @@ PREFLIGHT, PASSED = "preflight", "passed.txt"  # A folder, and the findings in i
 COMPILED = "compile-cache"
 SETTINGS, MANIFEST, ERROR = "settings.json", "manifest.json", "error.txt"  # In each stage's folder.
 WITHHELD, TRAINED_ON = "withheld.json", "trained-on.txt"  # In that of a stage that trains.
+PROJECTOR = "projector.safetensors"  # In `encode`: CLIP's own, so that later stages need no CLIP.
+TRAINED = "weights.safetensors"  # In `adapter`.
+LORA = "pytorch_lora_weights.safetensors"  # In a style's folder: the name that diffusers seeks.
+STYLE = "style.json"
+PICKS = "picks.json"
+REJECTED = "rejected.json"
 PROJECTORS = "projectors.safetensors"  # In `extractor`.
 SCALING = "scaling.json"  # In a pilot's `evaluate`.
 METRICS = "metrics.csv"  # In `adapter`.
+TOTAL = "val_total"  # Its column for the held-out terms, weighted as in training.
 # Its columns for the learning score: the loss under shuffled references, the share by which the
 # right ones lower it, and that share's standard error.
 SHUFFLED, GAIN, GAIN_ERROR = "val_shuffled", "reference_gain", "reference_gain_error"
@@ -33,10 +40,35 @@ def read_inputs(folder: Path) -> dict[str, str]:
     return read_json(folder / SETTINGS)["inputs"]
 
 
+def has_style(folder: Path) -> bool:
+    """Whether a style's folder has its record, and the LoRA that the record tells of."""
+    if not (folder / STYLE).exists():
+        return False
+    return (
+        read_json(folder / STYLE)["origin"] not in ("loaded", "trained") or (folder / LORA).exists()
+    )
+
+
+def additions_key(stage: str) -> str:
+    """The input that counts the times that a source's stage has taken in more images."""
+    return f"{stage}.source additions"
+
+
+def read_additions(folder: Path) -> int:
+    return int(read_inputs(folder).get(additions_key(folder.name), 0))
+
+
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """A stage's checkpoints by step, the oldest first."""
     paths = sorted((folder / "checkpoints").glob("step-*.safetensors"))
     return {int(path.stem.removeprefix("step-")): path for path in paths}
+
+
+def best_step(folder: Path) -> int | None:
+    """Of the steps that have a checkpoint, the one with the lowest held-out loss."""
+    saved = list_checkpoints(folder)
+    rows = [row for row in read_metrics(folder / METRICS) if TOTAL in row and row["step"] in saved]
+    return int(min(rows, key=lambda row: row[TOTAL])["step"]) if rows else None
 
 
 def wandb_group(run: Path) -> str:

@@ -12,11 +12,9 @@ from scadapter.data.storage.files import check_version, read_json
 from scadapter.data.storage.shards import RENDERINGS, Meta, Shards
 from scadapter.models.diffusion.renderers import PreparedStyle
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import WITHHELD
+from scadapter.pipelines.runtime.run_files import LORA, PICKS, REJECTED, STYLE, WITHHELD
 
 STYLE_VERSION, WITHHELD_VERSION = 2, 1
-PICKS = "picks.json"
-LORA = "pytorch_lora_weights.safetensors"  # The name that diffusers looks for.
 
 
 class WithheldImages(NamedTuple):
@@ -44,7 +42,7 @@ def read_media(run: Path) -> dict[str, Medium]:
 
 
 def read_style_record(run: Path, name: str) -> dict[str, Any]:
-    path = run / "loras" / name / "style.json"
+    path = run / "loras" / name / STYLE
     record = read_json(path)
     check_version(record, STYLE_VERSION, path)
     return record
@@ -62,7 +60,7 @@ def read_style(context: Context, name: str) -> PreparedStyle:
 
 def training_renderings(context: Context, shards: Shards) -> Renderings:
     """The renderings that passed the filter, in the trained styles, of images not withheld."""
-    recipe, rejected = context.recipe, read_json(context.run / "triplets/rejected.json")["rejected"]
+    recipe, rejected = context.recipe, read_json(context.run / "triplets" / REJECTED)["rejected"]
     split, styles = read_withheld(context.folder), set(recipe.trained_styles)
     withheld = {*split.keys_in(stage) for stage in split.images}
     media = read_media(context.run)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from scadapter.configs.errors import UserError
 from scadapter.configs.registry import find_method
 from scadapter.data.seeds import derive_seed
 from scadapter.data.storage.files import atomic
@@ -14,7 +15,13 @@ from scadapter.pipelines.estimates.memory import fit_to_device
 from scadapter.pipelines.evaluation.split import warn_of_trained_protocols
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import GAIN, METRICS, list_checkpoints, read_metrics
+from scadapter.pipelines.runtime.run_files import (
+    GAIN,
+    METRICS,
+    TRAINED,
+    list_checkpoints,
+    read_metrics,
+)
 from scadapter.pipelines.runtime.trainers import BatchLoader, Trainer
 from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.pipelines.training.callback import TrainingCallback
@@ -24,7 +31,6 @@ from scadapter.pipelines.training.module import MethodModule
 from scadapter.pipelines.training.strategies import strategy_name, trainer_options
 
 log = logging.getLogger(__name__)
-WEIGHTS = "weights.safetensors"
 
 
 def work(context: Context) -> None:
@@ -33,7 +39,7 @@ def work(context: Context) -> None:
     resumed = load_checkpoint(path) if path else None
     start = resumed.step if resumed else 0
     replay_to_wandb(context, start)
-    if start == steps:
+    if start >= steps:
         return
     if dist.is_main_process:
         warn_of_trained_protocols(context)
@@ -63,16 +69,25 @@ def work(context: Context) -> None:
 
 
 def finish(context: Context) -> dict[str, Any]:
-    settings = context.recipe.adapter
-    checkpoint = load_checkpoint(list_checkpoints(context.folder)[settings.steps])
-    weights = checkpoint.part("ema" if settings.ema_decay else "weights")
-    with atomic(context.folder / WEIGHTS) as partial:
+    weights, counts = read_step(context, context.recipe.adapter.steps)
+    with atomic(context.folder / TRAINED) as partial:
         save_file(weights, partial)
-    rows = read_metrics(context.folder / METRICS)
-    # The last step has none if a signal cut its validation short.
-    latest = {k: v for row in rows[-1:] for k, v in row.items() if k.startswith(("val_", GAIN))}
+    return counts
+
+
+def read_step(context: Context, step: int) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The weights to export from that step's checkpoint, and what a manifest says of them."""
+    folder = context.run / "adapter"
+    if step not in (saved := list_checkpoints(folder)):
+        raise UserError(
+            f"Step {step} has no checkpoint. These have: {', '.join(map(str, saved)) or 'none'}."
+        )
+    checkpoint = load_checkpoint(saved[step])
+    row = next((row for row in read_metrics(folder / METRICS) if row["step"] == step), {})
     parameters = sum(weight.numel() for weight in checkpoint.part("exp_avg").values())
-    return {"steps": settings.steps, "parameters": parameters} | latest
+    counts = {"steps": step, "parameters": parameters}
+    counts |= {name: value for name, value in row.items() if name.startswith(("val_", GAIN))}
+    return checkpoint.part("ema" if context.recipe.adapter.ema_decay else "weights"), counts
 
 
 def build_module(context: Context) -> MethodModule:

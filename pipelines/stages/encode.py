@@ -23,19 +23,23 @@ from scadapter.data.storage.shards import (
 )
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.encoders import FrozenEncoders
+from scadapter.pipelines.runtime.run_files import PROJECTOR
 from scadapter.pipelines.runtime.trainers import Predictor
-
-PROJECTOR = "projector.safetensors"  # CLIP's own, so that later stages need not load CLIP.
 
 
 def work(context: Context) -> None:
     cache, encoder = context.shards(), CacheEncoder(context)
     sources = _sources(context).items()
     units = [(shards, name) for group, shards in sources for name in shards.catalogue(group)]
-    for shards, name in context.pending(units, lambda unit: cache.is_written(unit[1]), "shards"):
-        if not (context.folder / PROJECTOR).exists():
-            projector = encoder.encoders.clip.projector.cpu()
-            write_bytes(context.folder / PROJECTOR, save({"pretrained": projector}))
+    if context.part[0] == 0 and not (context.folder / PROJECTOR).exists():
+        projector = encoder.encoders.clip.projector.cpu()
+        write_bytes(context.folder / PROJECTOR, save({"pretrained": projector}))
+
+    def is_done(unit: tuple[Shards, str]) -> bool:
+        """A source shard that was made again may have other rows."""
+        return cache.holds(unit[1], unit[0].keys(unit[1]))
+
+    for shards, name in context.pending(units, is_done, "shards"):
         cache.write(name, encoder.encode(shards, name))
 
 

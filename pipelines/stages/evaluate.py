@@ -31,7 +31,7 @@ from scadapter.pipelines.reporting.charts import plot_clusters
 from scadapter.pipelines.reporting.model_card import model_card
 from scadapter.pipelines.reporting.report import draw_sheets, write_report
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import MANIFEST, SCALING
+from scadapter.pipelines.runtime.run_files import MANIFEST, SCALING, read_counts
 
 log = logging.getLogger(__name__)
 _NOTES = "scored"
@@ -114,5 +114,5 @@ def _complete_card(context: Context, scores: dict[str, Score]) -> None:
     folder = context.run / "export"
     if not context.recipe.evaluate.baseline and not folder.is_symlink():
         write_bytes(folder / export.SAMPLES, (context.folder / "sheet.jpg").read_bytes())
-        card = model_card(context, read_config(folder), scores)
+        card = model_card(context, read_config(folder), read_counts(context.run, "adapter"), scores)
         write_bytes(folder / export.CARD, card.encode())

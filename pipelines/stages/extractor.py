@@ -31,10 +31,9 @@ from scadapter.models.scadapter.patches import fit_basis
 from scadapter.models.scadapter.projector import NormalEquations, projector_loss
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.run_files import PROJECTORS
+from scadapter.pipelines.runtime.run_files import PROJECTOR, PROJECTORS
 from scadapter.pipelines.runtime.stage_outputs import read_media, read_withheld, training_renderings
 from scadapter.pipelines.runtime.trainers import BatchLoader, Trainer
-from scadapter.pipelines.stages.encode import PROJECTOR
 
 _TUNING_SHARE = 5  # One content in this many is set aside to choose the ridge weight.
 _BASIS_IMAGES = 10_000

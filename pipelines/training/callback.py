@@ -17,6 +17,7 @@ from scadapter.pipelines.runtime.run_files import sample_sheet_path
 from scadapter.pipelines.training import optimiser_state
 from scadapter.pipelines.training.checkpoints import Checkpoint, save_checkpoint
 from scadapter.pipelines.training.divergence import DivergenceCheck
+from scadapter.pipelines.training.learning_rate import rate_schedule
 from scadapter.pipelines.training.metrics_logger import MetricsLogger
 from scadapter.pipelines.training.module import MethodModule
 from scadapter.pipelines.training.validation import sample_grid, validation_losses
@@ -38,6 +39,7 @@ class TrainingCallback(lightning.Callback):
         self.progress, self._resumed = progress, resumed
         self.step = resumed.step if resumed else 0
         self._check_divergence = DivergenceCheck(module.to(context.dist.device))
+        self._rate_at = rate_schedule(self.settings)
         self.ema = None
         if self.settings.ema_decay:
             self.ema = copy.deepcopy(module.adapter).requires_grad_(False).to(context.dist.device)
@@ -47,12 +49,6 @@ class TrainingCallback(lightning.Callback):
             module.loss_scale.clean_steps = int(resumed.counters["clean_steps"])
             if self.ema:
                 self.ema.load_state_dict(resumed.part("ema"))
-
-    @property
-    def learning_rate(self) -> float:
-        """This step's rate. It does not depend on `adapter.steps`, which may so be raised later."""
-        warmth = min(1.0, (self.step + 1) / max(1, self.settings.warmup_steps))
-        return self.settings.learning_rate * warmth
 
     def on_train_start(self, *_: Any) -> None:
         resumed, self._resumed = self._resumed, None
@@ -64,7 +60,7 @@ class TrainingCallback(lightning.Callback):
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._waited = time.perf_counter() - self._idle_since
-        self.module.optimiser.param_groups[0]["lr"] = self.learning_rate
+        self.module.optimiser.param_groups[0]["lr"] = self._rate_at(self.step)
 
     def on_train_batch_end(
         self, trainer: lightning.Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int
@@ -76,7 +72,7 @@ class TrainingCallback(lightning.Callback):
 
     def _after_step(self) -> bool:
         """Whether to stop."""
-        settings, dist, rate = self.settings, self.context.dist, self.learning_rate
+        settings, dist, rate = self.settings, self.context.dist, self._rate_at(self.step)
         self.step += 1
         self._note_update()
         last = self.step == settings.steps

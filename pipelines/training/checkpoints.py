@@ -16,7 +16,7 @@ from torch import Tensor
 
 from scadapter.configs.errors import UserError
 from scadapter.data.storage.files import atomic, check_version
-from scadapter.pipelines.runtime.run_files import list_checkpoints
+from scadapter.pipelines.runtime.run_files import best_step, list_checkpoints
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -46,11 +46,14 @@ class DamagedError(UserError):
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+    """The `keep` latest stay, and the best."""
     header = {"version": VERSION, "counters": checkpoint.counters, "crc": checkpoint.crc()}
     with atomic(folder / "checkpoints" / f"step-{checkpoint.step:09d}.safetensors") as partial:
         save_file(checkpoint.tensors, partial, {"scadapter": json.dumps(header)})
-    for old in list(list_checkpoints(folder).values())[:-keep]:
-        old.unlink()
+    best = best_step(folder)
+    for step, old in list(list_checkpoints(folder).items())[:-keep]:
+        if step != best:
+            old.unlink()
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

@@ -17,6 +17,7 @@ from scadapter.pipelines.runtime.run_files import (
     GAIN_ERROR,
     METRICS,
     SHUFFLED,
+    TOTAL,
     read_metrics,
     sample_sheet_path,
 )
@@ -43,7 +44,7 @@ class MetricsLogger:
         self.context, self.path = context, context.folder / METRICS
         self.terms, self._last_step = terms, start
         losses, validated = ([f"{kind}_{term}" for term in terms] for kind in ("loss", "val"))
-        self.columns = ["step", *losses, *_FIGURES, *validated, SHUFFLED, GAIN, GAIN_ERROR]
+        self.columns = ["step", *losses, *_FIGURES, *validated, TOTAL, SHUFFLED, GAIN, GAIN_ERROR]
         self.reset()
         if context.dist.is_main_process:  # Steps after the checkpoint are about to be taken again.
             self._rewrite([row for row in read_metrics(self.path) if row["step"] <= start])

@@ -19,7 +19,7 @@ from scadapter.models.diffusion.sampling import sampling_batch
 from scadapter.models.inference.requests import make_requests
 from scadapter.models.inference.transfer import sample_transfers
 from scadapter.pipelines.runtime import stopping
-from scadapter.pipelines.runtime.run_files import GAIN, GAIN_ERROR, SHUFFLED
+from scadapter.pipelines.runtime.run_files import GAIN, GAIN_ERROR, SHUFFLED, TOTAL
 from scadapter.pipelines.runtime.trainers import BatchLoader
 from scadapter.pipelines.training.module import MethodModule
 
@@ -47,6 +47,8 @@ def validation_losses(module: MethodModule, adapter: StyleAdapter) -> dict[str, 
         return {}
     values = join_ranks(module, values)
     figures = {name: statistics.fmean(each) for name, each in values.items()}
+    means = {t: torch.tensor(figures[f"val_{t}"]) for t in module.terms if f"val_{t}" in figures}
+    figures |= {TOTAL: module.total(means).item()} if means else {}
     return figures | reference_gain(values[GAIN]) if GAIN in values else figures
 
 

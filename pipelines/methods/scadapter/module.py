@@ -188,7 +188,8 @@ class SCAdapterModule(MethodModule):
     def _loss(self, adapter: PromptAdapter, batch: TripletBatch) -> Tensor:
         encoders, draws = self.encoders, batch.draws | {"frame": batch.target["frame"]}
         moments, text = encoders.moments(batch.target), self.backbone.encode_tokens(batch.prompts)
-        noised = NoisedBatch.drawn(self.backbone, moments, draws, text, self.settings.noise_shift)
+        weighting = self.settings.noise_shift, self.settings.snr_gamma
+        noised = NoisedBatch.drawn(self.backbone, moments, draws, text, *weighting)
         if batch.control is not None:
             sampling = self.context.recipe.triplets.sampling
             control = ControlInput(sampling.control, batch.control, sampling.control_scale)

@@ -80,8 +80,8 @@ class StyDiffModule(PairModule):
         if "diffusion" in names:
             if len(rows := batch.style_targets):
                 moments = moments.index_copy(0, rows, encode_moments(vae, batch.style[rows]))
-            shift = self.settings.noise_shift
-            target = NoisedBatch.drawn(backbone, moments, batch.target_draws, text, shift)
+            weighting = self.settings.noise_shift, self.settings.snr_gamma
+            target = NoisedBatch.drawn(backbone, moments, batch.target_draws, text, *weighting)
         terms = self.objective(adapter, batch, content, target)
         return {name: terms[name] for name in names if name in terms}
 

@@ -1,6 +1,7 @@
 """The end of a source's stage: keep one copy of each image, and hold some images out."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from scadapter.data.imaging.images import to_jpeg
 from scadapter.data.imaging.sheets import titled_sheet
 from scadapter.data.sources.convert import Skipped
 from scadapter.data.storage.files import atomic, write_bytes
-from scadapter.data.storage.shards import HELD_OUT, SampleId, Shards, source_of
+from scadapter.data.storage.shards import HELD_OUT, TRAIN, SampleId, Shards, addition_of, source_of
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.run_files import is_source_in_use
@@ -24,7 +25,8 @@ def hold_out_and_deduplicate(
 ) -> list[Skipped]:
     """Drop all but the largest copy of each image, and move the smallest keys to their own shard.
 
-    No seed enters, so runs with different seeds are scored on the same images. Only the shards
+    No seed enters, so runs with different seeds are scored on the same images, and images that came
+    later are held out last. Only the shards
     that lose a sample are written again, and an interrupted pass may be repeated. Returns the
     copies that it dropped. Those skipped `earlier` explain the error if too few are left.
     """
@@ -41,22 +43,31 @@ def hold_out_and_deduplicate(
             SampleId(order[n], int(row - starts[n])) for n, row in zip(owners, rows, strict=True)
         ]
 
-    first_source = starts[len(held) + sum(source_of(name) == 0 for name in names)]  # Its rows' end.
+    def by_row(of: Callable[[str], int], of_held: int) -> np.ndarray:
+        return np.repeat([*[of_held] * len(held), *map(of, names)], np.diff(starts))
+
+    is_later, additions = by_row(source_of, 0) > 0, by_row(addition_of, -1)
     is_duplicate, listing = np.ones(len(table), bool), context.folder / "copies.npy"
     is_duplicate[np.unique(table["sha256"], return_index=True)[1]] = False
     dropped_before = np.load(listing) if listing.exists() else np.empty(0, np.uint64)
-    if is_source_in_use(context.recipe, context.run):
-        # Later stages rely on the earlier choice, so a shard that is made again repeats it.
-        is_copy = np.isin(table["key"], dropped_before)
-    else:
-        originals = _originals(table, starts[len(held)], first_source)
-        is_copy = (originals != np.arange(len(table))) & ~is_duplicate
+    # Later stages rely on the earlier choice, so a shard that is made again repeats it.
+    in_use = set(shards.listed(TRAIN) if is_source_in_use(context.recipe, context.run) else ())
+    is_settled = by_row(in_use.__contains__, bool(in_use)).astype(bool)
+    is_copy = is_settled & np.isin(table["key"], dropped_before)
+    if not is_settled.all():
+        # Earlier images stay before later ones, and those of the first source before the others.
+        ranking = np.lexsort((-table["area"], is_later, additions))
+        originals = np.empty_like(ranking)
+        originals[ranking] = ranking[find_originals(table["phash"][ranking])]
+        is_copy |= (
+            (originals != np.arange(len(table))) & ~is_duplicate & ~is_settled & (additions >= 0)
+        )
         gone = np.setdiff1d(dropped_before, table["key"])
         with atomic(listing) as partial:
             np.save(partial, np.concatenate([gone, table["key"][is_copy]]))
         shown = np.flatnonzero(is_copy)[:_SHOWN]
         _write_sheet(context, sample_ids(np.stack([originals[shown], shown], 1).ravel()))
-    kept = np.flatnonzero((~is_duplicate & ~is_copy)[:first_source])
+    kept = np.flatnonzero(~is_duplicate & ~is_copy & ~is_later)
     if len(kept) < settings.held_out + 2:
         reasons = Counter(entry.reason for entry in earlier)
         reasons += Counter({DUPLICATE: is_duplicate.sum(), COPY: is_copy.sum()})
@@ -66,7 +77,7 @@ def hold_out_and_deduplicate(
             f"needed: {context.stage}.held_out (at least 2), and 2 to train on.{cause}"
         )
     if not held:
-        smallest = kept[np.argsort(table["key"][kept], kind="stable")[: settings.held_out]]
+        smallest = kept[np.lexsort((table["key"][kept], additions[kept]))[: settings.held_out]]
         shards.write(HELD_OUT, map(shards.read, sample_ids(smallest)))
     is_held = np.isin(table["key"], shards.hash_rows(HELD_OUT)["key"])
     skipped = []
@@ -77,19 +88,6 @@ def hold_out_and_deduplicate(
             stopping.check()
             skipped += _rewrite(shards, name, is_held[span], dropped)
     return skipped
-
-
-def _originals(table: np.ndarray, held_out: int, first_source: int) -> np.ndarray:
-    """The row that stays in each row's place. The first `held_out` rows always stay.
-
-    The rows of the `first_source` come next, so that a further source changes nothing of it.
-    """
-    is_later = np.arange(held_out, len(table)) >= first_source
-    by_size = held_out + np.lexsort((-table["area"][held_out:], is_later))
-    ranking = np.concatenate([np.arange(held_out), by_size])
-    originals = np.empty_like(ranking)
-    originals[ranking] = ranking[find_originals(table["phash"][ranking])]
-    return originals
 
 
 def _write_sheet(context: Context, pairs: list[SampleId]) -> None:

@@ -1,5 +1,6 @@
 """How `curate` and `pairs` turn their sources into resized, shuffled shards and a held-out one."""
 
+import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,14 +9,18 @@ from typing import Any
 from scadapter.configs.errors import UserError
 from scadapter.configs.sources import CurateConfig
 from scadapter.data.sources.convert import Skipped, convert_all
+from scadapter.data.sources.download import Downloader
+from scadapter.data.sources.entries import Entry
 from scadapter.data.sources.mirror import CUT, MISSING
-from scadapter.data.sources.source import ShardPlan
+from scadapter.data.sources.shard_plan import ShardPlan, make_plans, read_plans
+from scadapter.data.sources.source import check_source
 from scadapter.data.storage.files import write_csv
 from scadapter.data.storage.locks import lock
-from scadapter.data.storage.shards import HELD_OUT, TRAIN, Record, Shards, source_of, training_shard
+from scadapter.data.storage.shards import HELD_OUT, TRAIN, Record, Shards, source_of
 from scadapter.pipelines.evaluation.split import HASHES
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
+from scadapter.pipelines.runtime.run_files import read_additions
 from scadapter.pipelines.stages.curate.deduplication import hold_out_and_deduplicate
 
 log = logging.getLogger(__name__)
@@ -23,29 +28,34 @@ _ENOUGH_TO_JUDGE = 50  # Fewer images say little about a shard's failure rate.
 
 
 def work(context: Context) -> None:
+    settings, shards = context.recipe.sources[context.stage], context.shards()
     with lock(context.run, "plan", wait=True):
-        plans, shards = _plans(context), context.shards()
-        _return_held_out(shards, plans[0])
-    units = [(plan, number) for plan in plans for number in range(plan.shards)]
+        plans = make_plans(context.folder, settings, read_additions(context.folder))
+        _return_held_out(shards, plans)
+    units = [(plan, number) for plan in plans for number in range(len(plan.names))]
+    listed, checked = set(shards.listed(TRAIN)), set[int]()
 
     def is_done(unit: tuple[ShardPlan, int]) -> bool:
-        return shards.is_written(training_shard(unit[0].number, unit[1]))
+        return shards.is_written(unit[0].names[unit[1]])
 
-    for plan, number in context.pending(units, is_done, "shards"):
-        skipped: list[Skipped] = []
-        records = _records(context, plan, number, skipped)
-        shards.write(training_shard(plan.number, number), records, {"skipped": skipped})
+    with contextlib.closing(Downloader(settings.download)) as downloader:
+        for plan, number in context.pending(units, is_done, "shards"):
+            name, skipped = plan.names[number], list[Skipped]()
+            if name in listed and plan.number not in checked:  # Or it would come out hollow.
+                check_source(plan.settings, context.stage)
+                checked.add(plan.number)
+            records = _records(
+                context, plan, plan.entries(number, downloader, stopping.check), skipped
+            )
+            shards.write(name, records, {"skipped": skipped})
 
 
 def finish(context: Context) -> dict[str, Any]:
-    settings, shards, plans = (
-        context.recipe.sources[context.stage],
-        context.shards(),
-        _plans(context),
-    )
-    names = [*_names(plan) for plan in plans]
+    settings, shards = context.recipe.sources[context.stage], context.shards()
+    plans = read_plans(context.folder, settings, read_additions(context.folder))
+    names = [*plan.names for plan in plans]
     (context.folder / HASHES).unlink(missing_ok=True)
-    skipped = _list_skipped(context, names)
+    skipped = _list_skipped(context, plans)
     skipped += hold_out_and_deduplicate(context, names, skipped)
     reasons = _write_skipped(context, skipped)
     shards.write_catalogue({TRAIN: names, HELD_OUT: [HELD_OUT]}, context.buckets)
@@ -72,35 +82,26 @@ def finish(context: Context) -> dict[str, Any]:
     }
 
 
-def _plans(context: Context) -> list[ShardPlan]:
-    settings = context.recipe.sources[context.stage]
-    return [ShardPlan(context.folder, settings, number) for number in range(len(settings.weights))]
-
-
-def _names(plan: ShardPlan) -> list[str]:
-    return [training_shard(plan.number, number) for number in range(plan.shards)]
-
-
-def _return_held_out(shards: Shards, plan: ShardPlan) -> None:
+def _return_held_out(shards: Shards, plans: list[ShardPlan]) -> None:
     """If the held-out shard is lost or has another size, remake the shards that gave to it."""
     if shards.is_written(HELD_OUT):
-        if len(shards.read_index(HELD_OUT).samples) == plan.settings.held_out:
+        if len(shards.read_index(HELD_OUT).samples) == plans[0].settings.held_out:
             return
-    elif not (shards.folder / "shards.json").exists():
+    elif not shards.listed(HELD_OUT):
         return
-    for name in _names(plan):
+    check_source(plans[0].settings, shards.folder.name)
+    for name in [*plan.names for plan in plans]:
         if shards.is_written(name) and shards.read_index(name).notes.get("held_out"):
             shards.forget(name)
     shards.forget(HELD_OUT)
 
 
 def _records(
-    context: Context, plan: ShardPlan, number: int, skipped: list[Skipped]
+    context: Context, plan: ShardPlan, entries: Iterable[Entry], skipped: list[Skipped]
 ) -> Iterator[Record]:
-    settings, cores = plan.settings, context.dist.cores
+    settings, cores, side = plan.settings, context.dist.cores, context.recipe.resolution
     threads = settings.download.threads if plan.source.kind == "table" else cores
     keys: set[str] = set()
-    entries, side = plan.entries(number), context.recipe.resolution
     for result in convert_all(entries, settings, side, threads, cores, stopping.check):
         if isinstance(result, Skipped):
             skipped.append(result)
@@ -112,7 +113,8 @@ def _records(
         if len(keys) == plan.quota:
             break
     # Checked before the shard exists, or an outage would leave hollow shards that count as done.
-    if len(keys) + len(skipped) >= _ENOUGH_TO_JUDGE:
+    # An addition may hold nothing but earlier failures.
+    if len(keys) + len(skipped) >= _ENOUGH_TO_JUDGE and not plan.addition:
         _check_failures(skipped, len(keys) + len(skipped), settings)
 
 
@@ -134,13 +136,16 @@ def _write_skipped(context: Context, skipped: list[Skipped]) -> Counter[str]:
     return Counter(entry.reason for entry in skipped)
 
 
-def _list_skipped(context: Context, names: list[str]) -> list[Skipped]:
+def _list_skipped(context: Context, plans: list[ShardPlan]) -> list[Skipped]:
     """The samples that these shards left out. It is an error if too many of them were broken."""
     skipped, failing, attempted, shards = [], [], 0, context.shards()
     limit = context.recipe.curate.max_failure_rate
-    for name in names:
+    names = {name: plan for plan in plans for name in plan.names}
+    for name, plan in names.items():
         index = shards.read_index(name)
         own = [Skipped(*entry) for entry in index.notes["skipped"]]
+        if plan.addition < plans[-1].addition:
+            own = [entry for entry in own if not plan.is_tried_again(entry)]
         count = len(index.samples) + index.notes.get("held_out", 0) + len(own)
         skipped += own
         attempted += count

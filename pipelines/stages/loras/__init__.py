@@ -9,6 +9,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from scadapter.data.imaging.images import to_jpeg
 from scadapter.data.imaging.pixels import to_image, to_tensor
 from scadapter.data.imaging.sheets import contact_sheet
 from scadapter.data.seeds import derive_seed
-from scadapter.data.storage.files import atomic, write_json
+from scadapter.data.storage.files import PARTIAL, atomic, write_json
 from scadapter.models.diffusion.backbone import Backbone
 from scadapter.models.diffusion.sampling import sample, seeded
 from scadapter.models.layers.palette import mean_palette
@@ -29,7 +30,8 @@ from scadapter.models.loading import hub
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.embedding import Embedder
-from scadapter.pipelines.runtime.stage_outputs import LORA, STYLE_VERSION, read_style_record
+from scadapter.pipelines.runtime.run_files import LORA, STYLE, has_style
+from scadapter.pipelines.runtime.stage_outputs import STYLE_VERSION, read_style_record
 from scadapter.pipelines.stages.loras.examples import (
     find_examples,
     plain_examples,
@@ -48,10 +50,13 @@ _SAMPLING = SamplingConfig(steps=15, guidance=3, scheduler="dpm++", control="non
 def work(context: Context) -> None:
     embedder, backbone = Embedder(context), functools.cache(context.load_backbone)
     names = list(context.recipe.styles)
-    for name in context.pending(names, lambda n: (context.folder / n).exists(), "styles"):
-        with atomic(context.folder / name) as folder:
-            folder.mkdir()
-            _prepare_style(context, name, folder, embedder, backbone)
+    for name in context.pending(names, lambda name: has_style(context.folder / name), "styles"):
+        with TemporaryDirectory(prefix=PARTIAL, dir=context.folder) as scratch:
+            _prepare_style(context, name, Path(scratch), embedder, backbone)
+            # One by one, beside any file of the user's, and the record last.
+            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == STYLE):
+                with atomic(context.folder / name / file.name) as partial:
+                    file.rename(partial)
 
 
 def finish(context: Context) -> dict[str, Any]:
@@ -93,7 +98,7 @@ def _prepare_style(
         record["palette"] = mean_palette(map(to_tensor, images)).tolist()
         record |= {} if style.prompt else {"trigger": prompt}
     (folder / "examples.jpg").write_bytes(to_jpeg(contact_sheet(in_batches(images[:64], 8))))
-    write_json(folder / "style.json", record, indent=None)
+    write_json(folder / STYLE, record, indent=None)
 
 
 def _draw_samples(context: Context, name: str, backbone: Backbone, lora: Path) -> list[Image.Image]:
@@ -106,7 +111,7 @@ def _draw_samples(context: Context, name: str, backbone: Backbone, lora: Path) -
             stack.enter_context(backbone.lora(lora, str(style.lora)))
         for batch in in_batches(metas, recipe.trainer.batch_size):
             stopping.check()
-            prompts = [style_prompt(style.prompt, m["caption"], recipe.style_words) for m in batch]
+            prompts = [style_prompt(style.prompt, m["caption"], style.keywords) for m in batch]
             seeds = seeded([derive_seed(recipe.seed, "palette", name, m["key"]) for m in batch])
             blank = torch.zeros(len(batch), 3, recipe.resolution, recipe.resolution)
             text = backbone.encode_text(prompts)

@@ -24,7 +24,7 @@ from scadapter.models.diffusion.backbone import Backbone, encode_moments
 from scadapter.models.diffusion.noising import NoisedBatch, denoising_loss
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
-from scadapter.pipelines.runtime.stage_outputs import LORA
+from scadapter.pipelines.runtime.run_files import LORA
 from scadapter.pipelines.runtime.trainers import BatchLoader, Trainer
 from scadapter.pipelines.stages.loras.examples import Example
 from scadapter.pipelines.training.loss_scale import LossScale
@@ -75,7 +75,7 @@ def train_lora(
     folder: Path,
 ) -> None:
     settings, seed = context.recipe.loras, derive_seed(context.recipe.seed, "lora", name)
-    samples = _encode(context, prompt, examples, backbone)
+    samples = _encode(context, name, prompt, examples, backbone)
     order = ShuffledOrder([len(samples)], seed, 1)
     shape = LatentShape(*backbone.latent_shape)
 
@@ -97,7 +97,7 @@ def train_lora(
 
 
 def _encode(
-    context: Context, prompt: str, examples: list[Example], backbone: Backbone
+    context: Context, name: str, prompt: str, examples: list[Example], backbone: Backbone
 ) -> list[dict[str, Any]]:
     """The latents and prompt of each example's views. They are square, so any make a batch."""
     views = Views(Buckets(context.recipe.resolution, 1), context.recipe.seed, _VIEWS)
@@ -105,7 +105,7 @@ def _encode(
     for image, meta in examples:
         taken = [views.take(image, meta, number) for number in range(views.count)]
         pixels = torch.stack([to_tensor(view.pixels) for view in taken])
-        text = style_prompt(prompt, meta["caption"], context.recipe.style_words)
+        text = style_prompt(prompt, meta["caption"], context.recipe.styles[name].keywords)
         for view, moments in zip(taken, encode_moments(backbone.pipe.vae, pixels), strict=True):
             time_ids = torch.tensor(view.time_ids)
             samples.append({"moments": moments.cpu(), "frame": time_ids, "prompt": text})

@@ -4,6 +4,7 @@ Some picks are also rendered as controls, which show what the renderer does with
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from scadapter.data.storage.shards import (
     Meta,
     Record,
     SampleId,
+    addition_of,
     bucket_name,
     references_of,
 )
@@ -75,7 +77,8 @@ def work(context: Context) -> None:
     shards, renderer = context.shards(), ShardRenderer(context)
 
     def is_done(unit: RenderUnit) -> bool:
-        return all(map(shards.is_written, [unit.name, *unit.reference_shards]))
+        keys = sorted(f"{_name(meta)}-{unit.style}" for _, meta in unit.samples)
+        return all(shards.holds(name, keys) for name in (unit.name, *unit.reference_shards))
 
     for unit in context.pending(_units(context), is_done, "shards"):
         records = renderer.render(unit)
@@ -102,13 +105,13 @@ def _units(context: Context) -> list[RenderUnit]:
     recipe, picks, media = context.recipe, read_picks(context), read_media(context.run)
     measured = [name for name, style in recipe.styles.items() if style.uses_lora]
     measured = measured if recipe.triplets.keep.min_style is None else []
+    first = [pick for pick in picks if _addition(pick) == _addition(picks[0])]
     groups = {
         RENDERINGS: (recipe.style_names, picks),
         HELD_OUT: (recipe.style_names, list(context.shards("curate").scan([HELD_OUT]))),
-        CONTROLS: (measured, picks[:CALIBRATION_IMAGES]),
-        PALETTE_ONLY: (measured, picks[:PALETTE_ONLY_IMAGES]),
+        CONTROLS: (measured, first[:CALIBRATION_IMAGES]),
+        PALETTE_ONLY: (measured, first[:PALETTE_ONLY_IMAGES]),
     }
-    paintings = [pick for pick in picks if media[pick[1]["key"]] == "painting"]
 
     def samples_of(group: str, name: str) -> Samples:
         members, style = groups[group][1], recipe.styles.get(name)
@@ -116,16 +119,26 @@ def _units(context: Context) -> list[RenderUnit]:
             return members
         if group == HELD_OUT:  # Their references are held out too.
             return with_references(members, members, 1, recipe.seed)
-        pool = paintings if len(paintings) > 1 else picks
-        return with_references(members, pool, style.renderings, derive_seed(recipe.seed, name))
+        samples, seed = [], derive_seed(recipe.seed, name)
+        for addition, contents in itertools.groupby(members, _addition):
+            known = [pick for pick in picks if _addition(pick) <= addition]
+            paintings = [pick for pick in known if media[pick[1]["key"]] == "painting"]
+            pool = paintings if len(paintings) > 1 else known
+            samples += with_references(list(contents), pool, style.renderings, seed)
+        return samples
 
     size = recipe.triplets.shard_size
     return [
         RenderUnit(f"{group}-{style}-{number:04d}", group, style, samples)
         for group, (styles, _) in groups.items()
         for style in styles
-        for number, samples in enumerate(in_batches(samples_of(group, style), size))
+        for number, samples in enumerate(in_batches(samples_of(group, style), size, _addition))
     ]
+
+
+def _addition(sample: tuple[SampleId, Meta]) -> int:
+    """Picks that came later have shards of their own, so the earlier ones stay as they are."""
+    return addition_of(sample[0].shard)
 
 
 class ShardRenderer(Predictor):

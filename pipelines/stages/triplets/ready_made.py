@@ -20,12 +20,12 @@ from scadapter.data.imaging.images import BadSampleError, decode_image, to_jpeg
 from scadapter.data.seeds import derive_seed
 from scadapter.data.sources.entries import MAX_CAPTION, key_number, key_text
 from scadapter.data.sources.triplets import TripletFiles, list_triplets
-from scadapter.data.storage.files import write_csv, write_json
+from scadapter.data.storage.files import write_csv
 from scadapter.data.storage.shards import HELD_OUT, REFERENCES, RENDERINGS, Record, references_of
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.stages.triplets.references import describe_reference
-from scadapter.pipelines.stages.triplets.screening import by_style, write_overview
+from scadapter.pipelines.stages.triplets.screening import by_style, publish_verdicts
 
 log = logging.getLogger(__name__)
 _ASPECT_TOLERANCE = 0.05
@@ -99,8 +99,7 @@ def finish(context: Context) -> dict[str, Any]:
             f"{context.folder / 'skipped.csv'} lists them. Fix those, or raise "
             "curate.max_failure_rate."
         )
-    write_json(context.folder / "rejected.json", {"version": 1, "rejected": {}}, None)
-    write_overview(context, kept, set())
+    publish_verdicts(context, kept, {})
     counts = {"ready_made": len(kept[READY_MADE]), "held_out": len(held_out[READY_MADE])}
     log.info("%d triplets to train on and %d held out; %d skipped.", *counts.values(), len(skipped))
     return counts | {"skipped": dict(Counter(reason for _, reason in skipped))}

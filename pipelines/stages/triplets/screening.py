@@ -17,7 +17,7 @@ from scadapter.configs.triplets import CALIBRATION_IMAGES, ORIGINAL
 from scadapter.data.imaging.images import to_jpeg
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.imaging.sheets import contact_sheet, crossed_out, titled_sheet, with_inset
-from scadapter.data.storage.files import write_bytes, write_json
+from scadapter.data.storage.files import write_bytes
 from scadapter.data.storage.shards import (
     CONTROLS,
     PALETTE_ONLY,
@@ -36,6 +36,8 @@ from scadapter.pipelines.stages.triplets.calibration import (
     structure_threshold,
 )
 from scadapter.pipelines.stages.triplets.references import Samples
+from scadapter.pipelines.stages.triplets.rejections import write_rejections
+from scadapter.pipelines.stages.triplets.review import write_review
 
 log = logging.getLogger(__name__)
 _VERDICTS = {"kept": "kept", "lost_content": "lost their content", "no_style": "took no style"}
@@ -65,13 +67,22 @@ def screen(context: Context) -> dict[str, Any]:
         for verdict in ("lost_content", "no_style")
         for _, meta in by_verdict[verdict]
     }
-    write_json(context.folder / "rejected.json", {"version": 1, "rejected": rejected}, None)
-    write_overview(context, renderings, set(rejected))
+    publish_verdicts(context, renderings, rejected)
     _write_verdicts(context, outcomes, groups)
     rows = [(style, *figures.values()) for style, figures in counts.items()]
     context.tracker.table("filter", ("style", *counts[ORIGINAL]), rows)
     _check_enough(context, outcomes)
     return {"styles": counts}
+
+
+def publish_verdicts(
+    context: Context, renderings: dict[str, Samples], filtered: dict[str, str]
+) -> None:
+    """Write which renderings are left out, by the filter or by the user, and show them."""
+    keys = {meta["key"] for name in context.recipe.style_names[1:] for _, meta in renderings[name]}
+    rejected = write_rejections(context, filtered, keys)
+    _write_overview(context, renderings, set(rejected))
+    write_review(context, renderings, rejected)
 
 
 def by_style(shards: Shards, group: str) -> dict[str, Samples]:
@@ -163,7 +174,7 @@ def _check_enough(context: Context, outcomes: dict[str, dict[str, Samples]]) -> 
         )
 
 
-def write_overview(context: Context, renderings: dict[str, Samples], rejected: set[str]) -> None:
+def _write_overview(context: Context, renderings: dict[str, Samples], rejected: set[str]) -> None:
     """Draw a sheet with ten contents down, and every style across."""
     shards, styles = context.shards(), context.recipe.style_names
     by_content = [{one[1]["content"]: one for one in renderings[style]} for style in styles]

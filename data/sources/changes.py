@@ -1,0 +1,58 @@
+"""How a local source differs from what a stage has made of it."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import pyarrow.parquet as pq
+
+from scadapter.data.sources.shard_plan import ROWS, ShardPlan, list_rows, write_rows
+from scadapter.data.sources.source import find_source
+from scadapter.data.sources.table import without_secrets
+from scadapter.data.storage.remote import file_sha256
+from scadapter.data.storage.shards import HELD_OUT, Shards
+
+
+class SourceChanges(NamedTuple):
+    added: list[str]  # The images that one more addition would have.
+    conflict: str | None = None  # What has become of images that the stage holds.
+
+
+def find_changes(stage: Path, plans: Sequence[ShardPlan], since: float) -> SourceChanges:
+    """`plans` are those of one source. Only files that were written after `since` are read."""
+    settings = plans[0].settings
+    source = find_source(settings, stage.name)
+    if source.kind == "mirror" or source.kind != plans[0].source.kind:
+        return SourceChanges(
+            [], "its files have changed. To add tars, list them as a further source"
+        )
+    captions = {
+        key: caption
+        for batch in list_rows(source, settings, Counter())
+        for key, caption in zip(batch["key"].to_pylist(), batch["caption"].to_pylist(), strict=True)
+    }
+    names = [*[HELD_OUT] * (plans[0].number == 0), *[*plan.names for plan in plans]]
+    samples = (shards := Shards(stage)).scan(filter(shards.has_index, names))
+    stored = {meta["name"]: meta["sha256"] for _, meta in samples}
+    faults: dict[str, str] = {}
+    for row in [*plan.rows.select(["key", "name", "caption"]).to_pylist() for plan in plans]:
+        name = os.fsdecode(row["name"])
+        name = name if source.kind == "folder" else without_secrets(name)
+        if row["key"] not in captions:
+            faults |= {name: "is gone"} if name in stored else {}
+        elif captions[row["key"]] != row["caption"] and name in stored:
+            faults[name] = "has another caption"
+        elif source.kind == "folder" and name in stored:
+            path = Path(source.files[0], name)
+            if path.stat().st_ctime > since and file_sha256(path) != stored[name]:
+                faults[name] = "is another image"
+    if faults:
+        name, more = min(faults), f", and {len(faults) - 1:,} more differ" * (len(faults) > 1)
+        return SourceChanges([], f"its files have changed: {name} {faults[name]}{more}")
+    with TemporaryDirectory() as scratch:
+        write_rows(settings, plans, Path(scratch, ROWS), Counter(), stage.name)
+        added = pq.read_table(Path(scratch, ROWS))["name"].to_pylist()
+    return SourceChanges(sorted(without_secrets(os.fsdecode(name)) for name in added))
