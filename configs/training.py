@@ -18,6 +18,9 @@ from scadapter.configs.fields import (
 )
 
 Block = Literal["down", "mid", "up"]
+RateSchedule = Literal[
+    "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"
+]
 ContentSource = Literal["grey", "colour", "none"]
 
 

@@ -58,8 +58,8 @@ def run(
 ) -> Run:
     """Run a recipe here: skip what is finished, and resume what is not.
 
-    A mistake raises `UserError`. Ctrl-C saves, and raises `KeyboardInterrupt`; another signal saves,
-    and raises `StoppedError`.
+    A mistake raises `UserError`. Ctrl-C saves, and raises `KeyboardInterrupt`; another signal
+    saves, and raises `StoppedError`.
 
     Args:
         recipe: A built-in name, a YAML file, or a run's folder.

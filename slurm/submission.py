@@ -135,7 +135,8 @@ class Submission:
                 job, rewire = self.sbatch(script, after), True
                 log.info("%s: queued as job %s.", script.name, job)
             record_job(self.run, script.name, job)
-            jobs[script.name], after = job, [job]
+            jobs[script.name] = job
+            after = [*after, job] if script.name == PREFLIGHT else [job]
         return jobs
 
     def sbatch(self, script: Script, after: Sequence[str]) -> str:

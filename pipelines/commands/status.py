@@ -152,7 +152,7 @@ def _progress(status: StageStatus, running: bool) -> tuple[str, str]:
     report = read_progress(status.folder)
     done = f"{report.done:,}/{report.total:,} {report.unit}" if report else ""
     if status.lost:
-        return f"{len(status.lost):,} files lost, such as {status.lost[0]}", ""
+        return f"{len(status.lost):,} lost, such as {status.lost[0]}", ""
     if status.state == "finished":
         return "", f"took {_duration(read_json(status.folder / MANIFEST)['seconds'])}"
     if running and report and report.seconds_left:

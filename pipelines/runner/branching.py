@@ -56,7 +56,7 @@ def find_reusable(recipe: Recipe, origin: Path, run: Path) -> list[StageStatus]:
 
 
 def branch(recipe: Recipe, origin: Path, run: Path, only: Collection[Stage] | None = None) -> None:
-    """Link the work of `origin` into `run`, or that of `only` some stages. `origin` is only read."""
+    """Link the work of `origin` into `run`, or that of `only` some stages. It only reads that."""
     check_folder(recipe, run)
     reusable = [
         one for one in find_reusable(recipe, origin, run) if only is None or one.stage in only

@@ -49,7 +49,8 @@ _WORK = {
     "encode": f"{style_files('encode')}|{_shard_files(_SOURCE_SHARD)}"
     + r"|shards\.json|projector\.safetensors",
     "extractor": r"projectors\.safetensors",
-    "adapter": r"checkpoints/step-\d+\.(safetensors|damaged)|samples/step-\d+\.jpg|weights\.safetensors",
+    "adapter": r"checkpoints/step-\d+\.(safetensors|damaged)|samples/step-\d+\.jpg"
+    r"|weights\.safetensors",
     "export": r"adapter\.safetensors|config\.json|README\.md|samples\.jpg",
     "evaluate": r"(images|artistic|photo|test)/[^/]+_stylized_[^/]+\.png|scored/\w+\.safetensors"
     r"|(metrics|scaling)\.json|(sheet|omega|artistic|photo)\.jpg|(losses|clusters)\.png",

@@ -1,7 +1,7 @@
 """Whether a stage's sources are still those that it read: the same, moved, grown, or changed.
 
-A stage keeps the identity under which it began, and so do the stages after it. A move changes nothing
-of that, and more images only raise its count of additions.
+A stage keeps the identity under which it began, and so do the stages after it. A move changes
+nothing of that, and more images only raise its count of additions.
 """
 
 from dataclasses import dataclass, field

@@ -202,9 +202,9 @@ def plan_run(
 def left_out(statuses: list[StageStatus]) -> list[str]:
     """What to tell the user of new images that the run goes on without."""
     return [
-        f"{one.stage.name}.source has {len(added):,} new images, such as {added[0]}. The run goes on "
-        "without them. To take them in, give another --out with --from, or --discard-stale alone, "
-        "which deletes what was trained without them."
+        f"{one.stage.name}.source has {len(added):,} new images, such as {added[0]}. The run goes "
+        "on without them. To take them in, give another --out with --from. Or give --discard-stale "
+        "and no other change, which deletes what was trained without them."
         for one in statuses
         if one.sources and not one.is_adding and (added := one.sources.added)
     ]

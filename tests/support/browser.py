@@ -34,17 +34,24 @@ def served(export, **variables):
 
 
 @contextlib.contextmanager
-def opened(port):
-    """Yields the page, and a list of all that it asked other hosts for, and was refused."""
+def blank_page():
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Debian's chromium is missing.")
-    home, elsewhere = f"http://127.0.0.1:{port}/", []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": 1280, "height": 860})
         page.set_default_timeout(120_000)
+        yield page
+        browser.close()
+
+
+@contextlib.contextmanager
+def opened(port):
+    """Yields the page, and a list of all that it asked other hosts for, and was refused."""
+    home, elsewhere = f"http://127.0.0.1:{port}/", []
+    with blank_page() as page:
         page.route(
             lambda url: not url.startswith(home),
             lambda route: (elsewhere.append(route.request.url), route.abort()),
@@ -52,4 +59,3 @@ def opened(port):
         page.goto(home)
         page.get_by_role("button", name="Stylize").wait_for()
         yield page, elsewhere
-        browser.close()

@@ -18,7 +18,7 @@ _OWN_COPY = "verdicts.json"  # What was last written, by which an edit is told f
 def write_rejections(
     context: Context, filtered: dict[str, str], keys: Collection[str]
 ) -> dict[str, str]:
-    """Returns the reason for each rendering that training leaves out, of those with these `keys`."""
+    """Of the renderings with these `keys`, returns those to leave out, each with its reason."""
     verdicts = filtered | dict.fromkeys(_listed(context, keys), LISTED)
     edits = _edits(context.folder)
     rejected = {key: why for key, why in (verdicts | edits).items() if why is not None}

@@ -9,6 +9,7 @@ from scadapter.data.storage.files import read_json
 from scadapter.pipelines.commands.ablation import plan_ablation
 from tests.support.runs import QUIET, cli, error_of, modified_times, run, weight_gap
 from tests.support.training import column
+from tests.support.work import counting
 
 
 def ablate(folder, *arguments):
@@ -108,3 +109,23 @@ def test_a_variant_that_does_not_fit_the_recipe_matters_only_if_it_is_chosen(tmp
     given = "ablate", "demo-long", "--out", tmp_path, "--dry-run"
     assert cli(*given, "--variants=no-kvs")[0] == 0
     assert "The variant plus-no-teacher" in cli(*given, "--variants=plus-no-teacher")[1]
+
+
+def test_a_sweep_shares_its_data_its_table_and_its_group(copied):
+    with counting() as counts:
+        output = ablate(
+            copied,
+            "--sweep=adapter.learning_rate=1e-4,1e-3",
+            "--sweep=styles.violet.denoise=null,0.5",
+        )
+    assert counts == {"rendered": 11, "encoded": 11}  # One style, once.
+    assert "| adapter.learning_rate=1e-3 styles.violet.denoise=0.5 | 1 |" in output
+    assert output.count("| adapter.learning_rate=") == 4
+    groups = [read_json(path)["group"] for path in copied.glob("ablation/*/*/run.json")]
+    assert groups == [read_json(copied / "run.json")["group"]] * 3
+    assert "adapter.lr" in error_of("ablate", "smoke", "--out", copied, "--sweep=adapter.lr=1,2")
+
+
+def test_a_dry_run_tells_of_deleting_the_base_runs_adapter(copied):
+    change = ["adapter.drop_text=0.5", "--variants=full", "--dry-run", "--discard-stale"]
+    assert f"would delete {copied}/adapter/\n" in ablate(copied, *change)

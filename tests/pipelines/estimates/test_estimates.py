@@ -22,7 +22,8 @@ from scadapter.configs.registry import find_method
 from scadapter.pipelines.runtime.context import Context
 
 def resident(name):
-    return 1024 * int(re.search(name + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(name + r":\\s+(\\d+)", status)[1])
 
 recipe = load_recipe(sys.argv[1], sys.argv[2:])
 module = find_method(recipe.method).rehearsal(Context(recipe, pathlib.Path(), "adapter"))

@@ -23,7 +23,7 @@ def contents(folder):
 def plan(folder, *overrides):
     code, output = cli("run", "smoke", "--out", folder, "--dry-run", *overrides)
     assert code == 0, output
-    return dict(line.split(None, 1) for line in output.splitlines()[1:])
+    return dict(line.split(None, 1) for line in output.partition("\n\n")[0].splitlines()[1:])
 
 
 def test_a_run_leaves_the_documented_files(smoke):
@@ -51,7 +51,7 @@ def test_every_setting_is_fingerprinted_or_known_not_to_alter_results():
     others = recipe.flat().keys() - EVALUATE.settings(recipe).keys()
     assert {key for key in others if not key.startswith(("trainer.", "wandb.", "storage."))} == {
         *("curate.download.threads", "curate.download.timeout", "curate.download.retries"),
-        "curate.download.max_megabytes",
+        *("curate.download.max_megabytes", "curate.download.outage_minutes"),
         *("curate.max_failure_rate", "triplets.keep.min_rate", "adapter.features"),
         *("adapter.checkpoint_every", "adapter.log_every", "adapter.validate_every"),
         *("adapter.keep_checkpoints", "adapter.sample_images"),
@@ -74,9 +74,9 @@ def test_every_setting_is_fingerprinted_or_known_not_to_alter_results():
 def test_a_changed_setting_is_named_and_deletes_nothing(copied, override, first):
     before, message = contents(copied), refused(copied, override)
     assert f"{override.partition('=')[0]}: " in message
-    assert (
-        f"--discard-stale to delete and redo {', '.join(STAGES[STAGES.index(first) :])}." in message
-    )
+    in_part = STAGES[1:4] if override.startswith("styles.") else ()
+    stages = [name + " in part" * (name in in_part) for name in STAGES[STAGES.index(first) :]]
+    assert f"--discard-stale to delete and redo {', '.join(stages)}." in message
     assert contents(copied) == before
 
 
@@ -134,11 +134,9 @@ def test_a_changed_source_is_noticed_and_a_missing_one_is_not_needed(tmp_path):
 def test_a_cut_shard_is_named_and_made_again_alone(smoke, untrained):
     shard = untrained / "encode/train-000001.tar"
     shard.write_bytes(shard.read_bytes()[:10240])
-    assert f"{shard} is cut short" in refused(untrained)
-    assert "train-000001.tar is cut short" in cli("status", untrained)[1]
+    assert "encode     damaged      1 lost, such as train-000001.tar" in cli("status", untrained)[1]
     before = contents(untrained / "encode/index")
-    (untrained / "encode/manifest.json").unlink()
-    run(untrained)
+    assert "train-000001.tar" in run(untrained)
     after = contents(untrained / "encode/index")
     assert [path.name for path in after if after[path] != before[path]] == ["train-000001.json"]
     assert weight_gap(untrained, smoke) == 0

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import tarfile
 import threading
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -283,7 +284,7 @@ def test_a_folder_with_strays_under_a_memory_cap(tmp_path):
 
 def test_the_seed_changes_the_picks_but_neither_the_shards_nor_what_is_held_out(tmp_path):
     run(tmp_path, *ONLY)
-    tars = {path: time for path, time in modified_times(tmp_path).items() if path.suffix == ".tar"}
+    tars = {path: when for path, when in modified_times(tmp_path).items() if path.suffix == ".tar"}
     first = read_json(tmp_path / "curate/picks.json")["picks"]
     run(tmp_path, *ONLY, "seed=1")
     second = read_json(tmp_path / "curate/picks.json")["picks"]
@@ -347,3 +348,58 @@ def test_a_useless_source_is_named_and_another_may_follow(count, size, message, 
     assert message in refused(tmp_path / "run", *ONLY, f"curate.source={tmp_path / 'in'}")
     curate(tmp_path / "run", fill_folder(tmp_path / "good", 9), *["--discard-stale"] * bool(count))
     assert len(samples(tmp_path / "run")) == 9
+
+
+def flaky(server, count, is_down):
+    """A table of images whose server gives 503 for those numbers for which it `is_down`."""
+
+    def row(number):
+        content = encoded(picture(number))
+
+        def route(request):
+            request.reply(503) if is_down(number) else request.reply(200, content)
+
+        return pd12m_row(server, str(number), content, route)
+
+    return publish(server, list(map(row, range(count))))
+
+
+def test_an_outage_longer_than_the_retries_is_waited_out(server, tmp_path):
+    began = []
+
+    def is_down(_):
+        if sum(server.hits[f"/{number}"] for number in range(60)) > 20 and not began:
+            began.append(time.monotonic())
+        return began and time.monotonic() < began[0] + 3
+
+    output = curate(
+        tmp_path,
+        flaky(server, 60, is_down),
+        "curate.download.retries=1",
+        "curate.download.threads=4",
+    )
+    assert "Waiting up to 15 minutes" in output
+    assert (len(samples(tmp_path)), skipped(tmp_path)) == (60, {})
+
+
+def test_a_signal_ends_the_wait_for_a_server(server, tmp_path):
+    process = start(tmp_path, *ONLY, f"curate.source={flaky(server, 8, lambda _: True)}")
+    wait_for(lambda: server.hits["/0"] > 4)
+    process.terminate()
+    process.communicate(timeout=60)
+    assert process.returncode == 75
+
+
+def test_a_later_run_fetches_what_failed_for_a_passing_reason_and_nothing_else(server, tmp_path):
+    down = {1, 2, 3}
+    source = flaky(server, 30, down.__contains__)
+    server.routes["/4"] = lambda request: request.reply(404)
+    curate(tmp_path, source, "curate.download.retries=0")
+    held_out = samples(tmp_path, "heldout.tar")
+    for still_down, reasons in (({3}, {"3": "HTTP 503"}), (set(), {})):
+        down.intersection_update(still_down)
+        curate(tmp_path, source, "curate.download.retries=0")
+        assert skipped(tmp_path) == reasons | {"4": "HTTP 404"}
+    assert "finished earlier" in curate(tmp_path, source)
+    assert [server.hits[f"/{number}"] for number in range(6)] == [1, 2, 2, 3, 1, 1]
+    assert (len(samples(tmp_path)), samples(tmp_path, "heldout.tar")) == (29, held_out)

@@ -8,17 +8,20 @@ import sys
 
 import pytest
 import torch
+from diffusers.optimization import get_scheduler
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from scadapter.configs.loading import load_recipe
 from scadapter.data.datasets.dropout import Dropout
+from scadapter.models.diffusion.noising import NoisedBatch, denoising_loss
 from scadapter.pipelines.methods.scadapter.module import SCAdapterModule
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.run_files import list_checkpoints
 from scadapter.pipelines.stages import adapter as stage
 from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.pipelines.training.checkpoints import load_checkpoint
+from scadapter.pipelines.training.learning_rate import rate_schedule
 from scadapter.pipelines.training.loss_scale import LossScale
 from tests.support.runs import (
     command,
@@ -285,3 +288,64 @@ def test_training_goes_on_without_a_compiler_and_its_cache_is_in_the_run(smoke, 
     assert result.stderr.count("torch.compile failed, so training goes on without it") == 1
     assert (untrained / "compile-cache/node-0").is_dir()
     assert weight_gap(untrained, smoke) == 0
+
+
+@pytest.mark.parametrize("name", ["cosine", "linear", "constant_with_warmup"])
+def test_a_schedule_is_diffusers_own(name):
+    settings = load_recipe("smoke", [f"adapter.lr_schedule={name}"]).adapter
+    optimiser, rate = (
+        torch.optim.SGD([torch.zeros(())], settings.learning_rate),
+        rate_schedule(settings),
+    )
+    scheduler = get_scheduler(name, optimiser, num_warmup_steps=4, num_training_steps=12)
+    for step in range(12):
+        assert rate(step) == scheduler.get_last_lr()[0]
+        optimiser.step()
+        scheduler.step()
+
+
+def test_a_schedule_and_min_snr_resume_exactly(smoke, untrained, tmp_path, monkeypatch):
+    settings = ["adapter.lr_schedule=cosine", "adapter.snr_gamma=0.5"]
+    resumed = shutil.copytree(untrained, tmp_path / "resumed")
+    run(untrained, *ONLY, *settings)
+    stopped_at(resumed, 7, monkeypatch, *settings)
+    run(resumed, *ONLY, *settings)
+    assert weight_gap(resumed, untrained) == 0
+    assert column(resumed, "learning_rate")[8] == pytest.approx(5e-5)
+    assert sum(column(resumed, "loss_vanilla")) < 0.9 * sum(column(smoke, "loss_vanilla"))
+    assert "depend on it" in refused(resumed, *settings, "adapter.steps=20")
+
+
+@pytest.mark.parametrize("kind", ["epsilon", "v_prediction", "sample"])
+def test_min_snr_weighs_each_sample_as_its_paper_does(kind, smoke):
+    backbone = context_of(smoke, "adapter").load_backbone()
+    backbone.noise_schedule.register_to_config(prediction_type=kind)
+    timesteps, text = torch.tensor([10, 900]), backbone.encode_text(["", ""])
+    batch = NoisedBatch(*torch.randn(2, 2, 4, 8, 8), timesteps, text, torch.zeros(2, 6))
+    signal = backbone.noise_schedule.alphas_cumprod[timesteps]
+    snr = signal / (1 - signal)
+    expected = snr.clamp(max=5) / {"epsilon": snr, "v_prediction": snr + 1, "sample": 1}[kind]
+    weighted, plain = (
+        denoising_loss(backbone, one) for one in (batch._replace(snr_gamma=5), batch)
+    )
+    assert_close(weighted / plain, expected, rtol=1e-4, atol=0)
+
+
+def test_a_closed_pipe_stops_nothing_and_a_hang_up_saves(untrained):
+    hearing = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # noqa: E731 - even under nohup
+    process = start(
+        untrained, *ONLY, "adapter.steps=9999", "adapter.checkpoint_every=9999", preexec_fn=hearing
+    )
+    process.stdout.close()
+    wait_for(lambda: steps_logged(untrained) >= 2 or process.poll() is not None)
+    process.send_signal(signal.SIGHUP)
+    assert process.wait() == stopping.EXIT_CODE
+    assert max(list_checkpoints(untrained / "adapter")) == steps_logged(untrained)
+
+
+def test_ranks_save_and_stop_when_their_launcher_is_killed(untrained):
+    process = start(untrained, *ONLY, "trainer.devices=2", "adapter.steps=9999")
+    wait_for(lambda: steps_logged(untrained) >= 2 or process.poll() is not None)
+    process.kill()
+    assert "stopped and saved" in process.communicate(timeout=120)[0]
+    assert max(list_checkpoints(untrained / "adapter")) == steps_logged(untrained)
