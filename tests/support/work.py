@@ -1,6 +1,7 @@
 """Count the images that the stages really read, render and encode."""
 
 import contextlib
+import functools
 from collections import Counter
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ def counting():
     sizes, counts = [], Counter()
 
     def watching(name, original, size):
+        @functools.wraps(original)  # Lightning reads the signature.
         def watched(*arguments):
             sizes.append({name: size(*arguments)})
             return original(*arguments)

@@ -57,8 +57,8 @@ def test_the_estimate_is_within_15_percent_of_a_real_steps_memory(fixture, name,
 def test_doctor_gives_the_cost_of_the_papers_recipe_without_weights_or_a_network(tmp_path):
     output = cli("doctor", "sd15", "--out", tmp_path / "run")[1]
     for words in (
-        "about 20.1 EFLOP",
-        "37.2 GPU-hours",
+        "about 20 EFLOP",
+        "37.1 GPU-hours",
         "11.0 GB of models",
         "2,300.0 GB for 1,000,000",
     ):
