@@ -177,7 +177,7 @@ class Recipe(BaseConfig):
         """The ControlNets that `adapter` holds: that of its loss, and that of its samples."""
         used = [self.triplets.sampling] * self.adapter.controlnet
         used += [self.sampling] * bool(self.adapter.sample_images)
-        return {sampling.control for sampling in used} - {"none"}
+        return {sampling.control for sampling in used if sampling.control != "none"}
 
     @property
     def training_seed(self) -> int:

@@ -24,7 +24,8 @@ from scadapter.pipelines.runner.folder import (
 )
 from scadapter.pipelines.runner.inputs import check_online, fetch_models
 from scadapter.pipelines.runner.planning import ADAPTER, Stage, stages_of
-from scadapter.pipelines.runner.staleness import StageStatus, plan_run, refuse_stale, stage_statuses
+from scadapter.pipelines.runner.stage_status import StageStatus
+from scadapter.pipelines.runner.staleness import plan_run, refuse_stale, stage_statuses
 from scadapter.pipelines.runtime.run_files import PREFLIGHT, RUN_CONFIG
 from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.slurm.queue import PARTS, call, queued_jobs, record_job

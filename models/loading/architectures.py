@@ -36,12 +36,12 @@ _VAE = {
     "up_block_types": ("UpDecoderBlock2D",) * 4,
     "layers_per_block": 2,
 }
-_SD15 = {
+_SD15: dict[str, dict[str, Any]] = {
     UNET: {"sample_size": 64, "cross_attention_dim": 768},
     VAE: _VAE,
     TEXT: _text(768, 12, "quick_gelu"),
 }
-_SDXL_UNET = {
+_SDXL_UNET: dict[str, Any] = {
     "sample_size": 128,
     "block_out_channels": (320, 640, 1280),
     "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),

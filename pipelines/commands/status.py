@@ -18,8 +18,8 @@ from scadapter.pipelines.runner.folder import check_folder, check_inputs, find_d
 from scadapter.pipelines.runner.inputs import check_online
 from scadapter.pipelines.runner.ownership import describe_deletion
 from scadapter.pipelines.runner.planning import Stage
+from scadapter.pipelines.runner.stage_status import StageStatus
 from scadapter.pipelines.runner.staleness import (
-    StageStatus,
     left_out,
     plan_run,
     refuse_stale,

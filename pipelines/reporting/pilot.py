@@ -1,6 +1,7 @@
 """A pilot's measured time, memory and disk, beside what they come to in its full recipe."""
 
 from pathlib import Path
+from typing import Any
 
 from scadapter.configs.recipe import Recipe
 from scadapter.data.storage.files import read_json
@@ -13,7 +14,7 @@ def scaled_usage(recipe: Recipe, run: Path) -> list[tuple[str, ...]]:
     path = run / "evaluate" / SCALING
     if not recipe.scale_to or not path.exists():
         return []
-    full, rows = Path(recipe.scale_to).stem, []
+    full, rows = Path(recipe.scale_to).stem, list[tuple[Any, ...]]()
     for stage, (time, disk) in read_json(path).items():
         if usage := read_usage(run / stage):
             hours, on_gpus = usage.seconds / 3600, usage.gpu_seconds / 3600

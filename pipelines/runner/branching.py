@@ -19,7 +19,8 @@ from scadapter.pipelines.runner.folder import check_folder, mark_as_run
 from scadapter.pipelines.runner.migration import read_record
 from scadapter.pipelines.runner.ownership import own_files
 from scadapter.pipelines.runner.planning import ADAPTER, Stage
-from scadapter.pipelines.runner.staleness import StageStatus, plan_run
+from scadapter.pipelines.runner.stage_status import StageStatus
+from scadapter.pipelines.runner.staleness import plan_run
 from scadapter.pipelines.runtime.run_files import (
     ERROR,
     IDENTITY,

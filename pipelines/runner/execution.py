@@ -21,7 +21,8 @@ from scadapter.pipelines.runner.inputs import fetch_models, needed_models
 from scadapter.pipelines.runner.launch import count_devices, launch
 from scadapter.pipelines.runner.migration import migrate_files
 from scadapter.pipelines.runner.planning import Stage, stages_of
-from scadapter.pipelines.runner.staleness import StageStatus, plan_run, refuse_stale
+from scadapter.pipelines.runner.stage_status import StageStatus
+from scadapter.pipelines.runner.staleness import plan_run, refuse_stale
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.distributed import DistributedContext

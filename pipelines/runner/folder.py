@@ -16,7 +16,8 @@ from scadapter.pipelines.runner.inputs import count_examples
 from scadapter.pipelines.runner.migration import RUN_VERSION, read_record
 from scadapter.pipelines.runner.ownership import delete, refuse_inputs
 from scadapter.pipelines.runner.planning import ADAPTER, EVALUATE, EXPORT, Stage, stages_of
-from scadapter.pipelines.runner.staleness import StageStatus, left_out, refuse_stale
+from scadapter.pipelines.runner.stage_status import StageStatus
+from scadapter.pipelines.runner.staleness import left_out, refuse_stale
 from scadapter.pipelines.runtime.run_files import IDENTITY, REPORT, RUN_CONFIG, SETTINGS
 lazy from scadapter.data.sources.source import find_source
 lazy from scadapter.data.sources.triplets import list_triplets

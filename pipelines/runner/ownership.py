@@ -83,7 +83,7 @@ def own_files(folder: Path, stage: str, pattern: str | None = None) -> list[Path
 
 def refuse_inputs(recipe: Recipe, run: Path, paths: Iterable[Path]) -> None:
     """Raise if deleting or moving one of `paths` would take away what the recipe reads."""
-    inside, root = {}, run.resolve()
+    inside, root = dict[Path, str](), run.resolve()
     for key, value in recipe.flat().items():
         named = (Path(one).resolve() for one in leaves(value) if str(one).startswith("/"))
         inside |= {path: key for path in named if path.is_relative_to(root) and path != root}
@@ -110,7 +110,7 @@ def delete(run: Path, paths: Iterable[Path]) -> None:
 
 def describe_deletion(run: Path, paths: Iterable[Path]) -> list[str]:
     """A line for each file, or for a folder of the run that goes whole."""
-    doomed, lines = set(paths), {}
+    doomed, lines = set(paths), dict[str, None]()
 
     @functools.cache
     def goes_whole(folder: Path) -> bool:

@@ -65,9 +65,9 @@ def signatures(recipe: Recipe, stage: Stage) -> dict[str, str]:
                 found[f"evaluate.{name}.{key}"] = _digest(
                     [local_path(given) or Path(given)], source_files
                 )
-    for key, location in weights.items():  # A stand-in and a hub commit never change.
-        if location and location.startswith("/"):
-            found[f"{key} weights"] = _weights_signature(Path(location))
+    for key, named in weights.items():  # A stand-in and a hub commit never change.
+        if named and named.startswith("/"):
+            found[f"{key} weights"] = _weights_signature(Path(named))
     return {key: value for key, value in found.items() if value}
 
 

@@ -85,7 +85,7 @@ def read_step(context: Context, step: int) -> tuple[dict[str, torch.Tensor], dic
     checkpoint = load_checkpoint(saved[step])
     row = next((row for row in read_metrics(folder / METRICS) if row["step"] == step), {})
     parameters = sum(weight.numel() for weight in checkpoint.part("exp_avg").values())
-    counts = {"steps": step, "parameters": parameters}
+    counts: dict[str, Any] = {"steps": step, "parameters": parameters}
     counts |= {name: value for name, value in row.items() if name.startswith(("val_", GAIN))}
     return checkpoint.part("ema" if context.recipe.adapter.ema_decay else "weights"), counts
 

@@ -39,7 +39,7 @@ def pick(context: Context) -> dict[str, Any]:
     """
     path, latest = context.folder / PICKS, read_additions(context.folder)
     is_kept = path.exists() and is_source_in_use(context.recipe, context.run)
-    stored = read_json(path) if is_kept else {"picks": [], "passed_over": {}, "addition": -1}
+    stored: Any = read_json(path) if is_kept else {"picks": [], "passed_over": {}, "addition": -1}
     if (seen := stored.get("addition", 0)) < latest:
         outcomes: Outcomes = defaultdict(list, photo=[], painting=[])
         media = {entry["key"]: entry["kind"] for entry in stored["picks"]}
