@@ -10,11 +10,11 @@ IS_NEW := import sys; sys.exit(sys.version_info < (3, 15))
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml constraints.txt
 	@test -x $(BIN)/python || { $(PYTHON) -c '$(IS_NEW)' && $(PYTHON) -m venv $(VENV); } || \
 		{ echo 'Python 3.15 is needed, with its venv module. Name it: make PYTHON=python3.15'; exit 1; }
 	@$(BIN)/python -c '$(IS_NEW)' || { echo '$(VENV) has an older Python than 3.15. Delete it.'; exit 1; }
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo stydiff-demo: $(INSTALLED)

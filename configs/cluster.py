@@ -12,7 +12,13 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.fields import BaseConfig, Count, Whole
 
 StageName = Literal[*STAGES, "picks", "preflight"]  # type: ignore[valid-type]
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
+_SECRET = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_(?!FILE$|PATH$)|$)", re.IGNORECASE
+)
+# A password in a URL, a token of the hub's, and a key of W&B's.
+_WRITTEN_OUT = re.compile(
+    r"://[^/\s@$]+:[^/\s@$]+@|https?://[^/\s@$]+@|\bhf_\w{20}|wandb login +(--\S+ +)*\w{20}"
+)
 _ADVICE = (
     "would put a secret into the job scripts. Export it in the shell that submits, "
     "from which jobs inherit it"
@@ -27,11 +33,12 @@ def _variable(name: str) -> str:
     return name
 
 
-def _setup_line(line: str) -> str:
+def _without_secret(text: str) -> str:
     """Refuse a secret that is written out. One that is read, as in `X_TOKEN=$(cat f)`, is fine."""
-    if any(_SECRET.search(name) for name in re.findall(r"(\w+)=[\"']?\w", line)):
+    names = re.findall(r"([\w-]+)=[\"']?\w", text) + re.findall(r"--([\w-]+) +[\"']?\w", text)
+    if _WRITTEN_OUT.search(text) or any(_SECRET.search(name.replace("-", "_")) for name in names):
         raise ValueError(_ADVICE)
-    return line
+    return text
 
 
 def _time_limit(text: str) -> str:
@@ -48,7 +55,7 @@ def _seconds(limit: str) -> int:
     return ((int(days or 0) * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
+Line = Annotated[str, Field(pattern=r"^[^\r\n]+$"), AfterValidator(_without_secret)]
 
 
 def _words(given: Any) -> Any:
@@ -59,7 +66,7 @@ def _words(given: Any) -> Any:
     return shlex.split(given) if isinstance(given, str) else given or ()
 
 
-Words = Annotated[tuple[Annotated[Line, AfterValidator(_setup_line)], ...], BeforeValidator(_words)]
+Words = Annotated[tuple[Line, ...], BeforeValidator(_words)]
 
 
 class ResourcesConfig(BaseConfig):
@@ -75,8 +82,12 @@ class ResourcesConfig(BaseConfig):
     cpus: Count = 8  # For each process.
     memory: Annotated[str, Field(pattern=r"^\d+[KMGT]?B?$")] | None = None  # On each node.
     warning_seconds: Annotated[Count, Field(le=65535)] = 300  # Before the time limit: save.
-    setup: tuple[Annotated[str, AfterValidator(_setup_line)], ...] = ()  # Shell lines, run as is.
-    env: dict[Annotated[str, AfterValidator(_variable)], str] = {}
+    setup: tuple[
+        Annotated[str, AfterValidator(_without_secret)], ...
+    ] = ()  # Shell lines, run as is.
+    env: dict[
+        Annotated[str, AfterValidator(_variable)], Annotated[str, AfterValidator(_without_secret)]
+    ] = {}
     # `true` gives an option without a value, and `false` takes one of ours away.
     sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], StrictBool | Line | None] = {}
     srun: Words = ()  # Further options.

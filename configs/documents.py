@@ -1,6 +1,7 @@
 """Read a YAML file and check it against a schema, with errors that say what to change."""
 
 import difflib
+import os
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,15 +12,39 @@ from pydantic import BaseModel, ValidationError
 
 from scadapter.configs.errors import UserError
 
-MAX_BYTES = 1_000_000
+MAX_BYTES, MAX_DEPTH, _MAX_VALUES = 1_000_000, 20, 100_000
+_AS_TEXT = ("int", "float", "bool", "timestamp", "binary")
 
 
 class _Loader(yaml.SafeLoader):
     """Refuses a key given twice, of which PyYAML would keep the last without a word."""
 
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """It also refuses what would nest too deeply, or through aliases grow too large."""
+        self._depth, mark = self._depth + 1, self.peek_event().start_mark
+        is_alias = self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
+        self._depth -= 1
+        if node and not is_alias:
+            pairs = node.value if isinstance(node, yaml.MappingNode) else [node.value]
+            inner = [] if isinstance(node, yaml.ScalarNode) else [*pair for pair in pairs]
+            node.count = 1 + sum(one.count for one in inner)
+            node.depth = 1 + max((one.depth for one in inner), default=0)
+        # An alias within its own anchor has no count yet.
+        if not hasattr(node, "count") or node.count > _MAX_VALUES or node.depth > MAX_DEPTH:
+            problem = f"it nests over {MAX_DEPTH} deep, or has over {_MAX_VALUES:,} values"
+            raise yaml.MarkedYAMLError(None, None, problem, mark)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or not key.tag.endswith(
+                (":str", ":merge", *_AS_TEXT)
+            ):
+                raise yaml.MarkedYAMLError(None, None, "a key must be a name", key.start_mark)
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
             seen.add(str(key.value))
@@ -28,22 +53,22 @@ class _Loader(yaml.SafeLoader):
 
 # YAML 1.1 would read a time limit of 12:00:00 as 43200, 010 as 8 and `no` as false.
 # All values stay text, for the schema to read.
-for _tag in ("int", "float", "bool", "timestamp"):
+for _tag in _AS_TEXT:
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word[:200], list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def find_document(kind: str, name: str, beside: Path = Path()) -> Path:
     """The built-in file of this `kind` ("recipe", "style", "cluster") and name, or a user's."""
     built_in = {path.stem: path for path in (Path(__file__).parent / f"{kind}s").glob("*.yaml")}
-    path = built_in.get(name, beside / Path(name).expanduser())
-    if not path.is_file():
+    path = built_in.get(name, beside / os.path.expanduser(name))  # noqa: PTH111
+    if not os.path.isfile(path):  # noqa: PTH113 - it takes any text
         raise UserError(
-            f"{name} is neither a file nor a built-in {kind} ({', '.join(sorted(built_in))})."
+            f"{name:.200} is neither a file nor a built-in {kind} ({', '.join(sorted(built_in))})."
             + did_you_mean(name, built_in)
         )
     return path
@@ -52,16 +77,20 @@ def find_document(kind: str, name: str, beside: Path = Path()) -> Path:
 def read_document(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over 1 MB, so it is not a settings file.")
-    try:
-        document = yaml.load(path.read_bytes(), _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    document = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(document, dict):
         raise UserError(f"{path} should hold lines of the form `key: value`.")
     return document
+
+
+def parse_yaml(text: str | bytes, path: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem!s:.200}.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def validate[Model: BaseModel](schema: type[Model], document: Mapping[str, Any]) -> Model:
@@ -74,11 +103,11 @@ def validate[Model: BaseModel](schema: type[Model], document: Mapping[str, Any])
 
 def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"] if part != "[key]"]
-    key = ".".join(path)
+    key = ".".join(path)[:200]
     if problem["type"] == "extra_forbidden":
         value = problem["input"]
         if isinstance(value, dict) and value:  # A misspelt section: name the key that was meant.
-            key += f".{next(iter(value))}"
+            key += f".{next(iter(value))!s:.100}"
         return f"Unknown key {key}." + _suggest(schema, path, key)
     if problem["type"] == "missing":
         return f"{key} is missing. Set it."
@@ -86,7 +115,7 @@ def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
         return f"{key} {problem['ctx']['error']}.".strip()
     message = "should be a section of keys" if problem["type"] == "model_type" else problem["msg"]
     shown = problem["input"]
-    value = "" if isinstance(shown, dict | list) else f" (got {shown!r})"
+    value = "" if isinstance(shown, dict | list) else f" (got {shown!r:.100})"
     return f"{key}: {message.split(', unable')[0]}{value}."
 
 

@@ -2,6 +2,8 @@
 
 import errno
 
+_OF_PATHS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
 
 class UserError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""
@@ -15,8 +17,8 @@ def explain(error: BaseException) -> str | None:
     # A loader's worker, and safetensors, pass on only the text of the error that they met.
     if "No space left on device" in text or "Disk quota exceeded" in text:
         return "The disk is full. Free some space and run the same command: finished work is kept."
-    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-        return f"Cannot use {error.filename}: {str(error.strerror).lower()}."
+    if isinstance(error, OSError) and error.errno in _OF_PATHS:
+        return f"Cannot use {error.filename!s:.400}: {str(error.strerror).lower()}."
     if type(error).__name__ == "OutOfMemoryError":
         return (
             "The GPU is out of memory. Lower trainer.batch_size, or set "

@@ -9,6 +9,7 @@ from scadapter.configs.documents import did_you_mean, validate
 from scadapter.configs.errors import UserError
 from scadapter.configs.fields import BaseConfig, Count, Name, Whole
 from scadapter.configs.frozen_models import ModelsConfig
+from scadapter.configs.locations import is_single_file
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import MethodName, find_method
 from scadapter.configs.sampling import PresetConfig
@@ -42,6 +43,9 @@ class ExportConfig(BaseConfig):
         named = self.models.model_dump() | {
             role: str(location) for role, location in others.items()
         }
+        if is_single_file(named["backbone"]) and not is_single_file(self.models.backbone):
+            # A fine-tune has the shape of the backbone that it replaces.
+            named["backbone_configs"] = named["backbone_configs"] or self.models.backbone
         return self.model_copy(update={"models": validate(ModelsConfig, named)})
 
     def document(self) -> dict[str, Any]:
@@ -72,11 +76,11 @@ def read_config(folder: Path) -> ExportConfig:
     try:
         document = json.loads((folder / CONFIG).read_bytes())
         version = document["version"]
-    except ValueError, KeyError, TypeError:
+    except ValueError, KeyError, TypeError, RecursionError:
         raise UserError(f"{folder / CONFIG} is not the config of a scadapter export.") from None
     if version not in range(1, VERSION + 1):
         raise UserError(
-            f"{folder} has format version {version}, and this scadapter reads up to {VERSION}. "
+            f"{folder} has format version {version!s:.20}, and this scadapter reads up to {VERSION}. "
             "Upgrade scadapter."
         )
     return validate(ExportConfig, document | {"version": VERSION})

@@ -9,6 +9,8 @@ from scadapter.configs.fields import BaseConfig, ModelLocation
 
 class ModelsConfig(BaseConfig):
     backbone: ModelLocation
+    # For a backbone in a single file: the pipeline with its configs. Default: SD1.5 or SDXL.
+    backbone_configs: ModelLocation | None = None
     clip: Annotated[ModelLocation | None, SELECTION] = None
     vae: ModelLocation | None = None  # In place of the backbone's own.
     canny: Annotated[ModelLocation | None, Affects("triplets")] = None

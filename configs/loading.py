@@ -1,13 +1,21 @@
 """From a recipe's name or file, and `key=value` overrides, to a checked `Recipe`."""
 
 import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from scadapter.configs.documents import find_document, read_document, validate
+from scadapter.configs.documents import (
+    MAX_DEPTH,
+    find_document,
+    parse_yaml,
+    read_document,
+    validate,
+)
 from scadapter.configs.errors import UserError
 from scadapter.configs.export import CONFIG, read_start
 from scadapter.configs.locations import STANDIN
@@ -15,6 +23,8 @@ from scadapter.configs.recipe import Recipe, recipe_schema
 from scadapter.configs.registry import registered
 from scadapter.configs.styles import read_styles
 from scadapter.configs.triplets import TripletsConfig
+
+_MAX_LAYERS = 200
 
 
 def load_recipe(name: str, overrides: Sequence[str | Mapping[str, Any]] = ()) -> Recipe:
@@ -33,10 +43,15 @@ def load_recipe(name: str, overrides: Sequence[str | Mapping[str, Any]] = ()) ->
 
 def _inherited(document: dict[str, Any]) -> dict[str, Any]:
     """A recipe that names no backbone takes what it leaves out from `adapter.init`."""
+    adapter: Any
     adapter, models = document.get("adapter"), document.get("models") or {}
-    if not isinstance(adapter, dict) or "init" not in adapter or "backbone" in models:
+    is_sound = isinstance(adapter, dict) and isinstance(models, dict)
+    if not is_sound or "init" not in adapter or "backbone" in models:
         return {}
-    if not adapter["init"] or not (Path(adapter["init"]).expanduser() / CONFIG).is_file():
+    if (
+        not isinstance(adapter["init"], str)
+        or not (Path(adapter["init"]).expanduser() / CONFIG).is_file()
+    ):
         raise UserError(
             "Set adapter.init to the folder of an export, such as runs/sd15/export. One on the hub "
             "must first be fetched, with `hf download NAME --local-dir FOLDER`."
@@ -84,8 +99,12 @@ def _layers(path: Path, children: tuple[Path, ...]) -> list[tuple[dict[str, Any]
     """The documents that `path` extends, then its own, each with its folder."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Name another recipe in `extends`.")
-    document = read_document(path)
-    return _extended(document, path.parent, (*children, path.resolve()))
+    layers = len(children) < MAX_DEPTH and _extended(
+        read_document(path), path.parent, (*children, path.resolve())
+    )
+    if not layers:
+        raise UserError(f"{path} is at the end of over {MAX_DEPTH} recipes that extend each other.")
+    return layers
 
 
 def _extended(
@@ -97,7 +116,12 @@ def _extended(
         for parent in (parents if isinstance(parents, list) else [parents])
     ]
     own = {key: value for key, value in document.items() if key != "extends"}
-    return [*(layer for path in paths for layer in _layers(path, children)), (own, folder)]
+    layers = []
+    for path in paths:
+        layers += _layers(path, children)
+        if len(layers) > _MAX_LAYERS:
+            raise UserError(f"With {path}, `extends` brings in over {_MAX_LAYERS} recipes.")
+    return [*layers, (own, folder)]
 
 
 def _apply(document: dict[str, Any], layer: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -116,14 +140,19 @@ def _merge(base: Any, change: Any) -> Any:
 
 
 def parse_override(override: str) -> dict[str, Any]:
-    """Values stay text, for the schema to read, except for `null` and `[lists]`."""
+    """Values stay text, for the schema to read, except for `null`, `[lists]` and `{mappings}`."""
     key, equals, text = override.partition("=")
     if not equals or not key:
-        raise UserError(f"Cannot read {override!r}. Write a setting as key=value.")
+        raise UserError(f"Cannot read {override!r:.200}. Write a setting as key=value.")
     value: Any = None if text == "null" else text
-    if text.startswith("[") and text.endswith("]"):
+    if os.path.exists(text):  # noqa: PTH110 - it takes any text
+        pass  # A path that exists is a path, whatever it looks like.
+    elif re.match(r"(\[.*)?{\s*[\"']?[\w-]+[\"']?\s*:", text) and text.endswith(("}", "]")):
+        spaced = re.sub(r"([{,]\s*[\w-]+):(?![ /]/?)", r"\1: ", text)  # Hydra leaves the space out.
+        value = parse_yaml(spaced, f"The value of {key:.200}")
+    elif text.startswith("[") and text.endswith("]"):
         value = [item.strip(" '\"") for item in text[1:-1].split(",") if item.strip()]
-    return _under(key, value)
+    return _under(key.lstrip("+"), value)
 
 
 def _nested(overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -133,6 +162,8 @@ def _nested(overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _under(key: str, value: Any) -> dict[str, Any]:
+    if key.count(".") >= MAX_DEPTH:
+        raise UserError(f"Unknown key {key:.200}.")
     for part in reversed(key.split(".")):
         value = {part: value}
     return value

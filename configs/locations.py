@@ -21,7 +21,11 @@ def standins_folder() -> Path:
 
 
 def is_url(location: str) -> bool:
-    return "://" in location
+    return "://" in location and not location.startswith("/")
+
+
+def is_single_file(location: str) -> bool:
+    return bool(re.search(r"\.safetensors(@[\w./-]+)?$", location))
 
 
 def local_path(location: str) -> Path | None:
@@ -35,8 +39,10 @@ def anchor_path(location: str) -> str:
     """Make a path absolute, so that it means the same in a job's working folder."""
     if not location.strip():
         raise ValueError("must not be empty")
+    if "\0" in location:
+        raise ValueError("must not hold a null character")
     if is_url(location):
-        if re.search(r"://[^/]*:[^@]*@|^https?://[^/]*@|\?.*=", location):
+        if re.search(r"://[^/]*:[^@]*@|^https?://([^/]*@|.*[?#;])|\?.*=", location):
             raise ValueError(
                 "holds a password or a query, which would be saved with the run. "
                 "Give credentials through the environment or ~/.netrc"
@@ -44,7 +50,9 @@ def anchor_path(location: str) -> str:
         return location
     if location.startswith(STANDIN):
         return location
-    return os.path.abspath(Path(location).expanduser())  # noqa: PTH100 - links stay links
+    # Links stay links, and a name such as ~drafts may be a folder, and no user's home.
+    literal = location if os.path.exists(location) else os.path.expanduser(location)  # noqa: PTH110, PTH111
+    return os.path.abspath(literal)  # noqa: PTH100
 
 
 def anchor_model(location: str) -> str:

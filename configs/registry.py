@@ -24,7 +24,7 @@ def _find[Extension](kind: type[Extension], name: str) -> Extension:
     if not points:
         names = ", ".join(sorted(offered.names)) or "none, so install scadapter again"
         hint = did_you_mean(name, offered.names) or " Install the package that adds it."
-        raise UserError(f"There is no {word} {name}. There are: {names}.{hint}")
+        raise UserError(f"There is no {word} {name:.100}. There are: {names}.{hint}")
     origins = " and ".join(point.value for point in points)
     if len(points) > 1:
         raise UserError(f"The {word} {name} is registered twice, by {origins}. Uninstall one.")

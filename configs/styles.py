@@ -1,5 +1,6 @@
 """What a recipe's `styles` may name: a file of styles, or a folder of example folders."""
 
+import os
 import re
 import unicodedata
 from pathlib import Path
@@ -11,7 +12,7 @@ from scadapter.configs.errors import UserError
 
 def read_styles(name: str, beside: Path) -> dict[str, Any]:
     """The styles of a file or folder. A built-in name comes first; `./demo` means the folder."""
-    folder = beside / Path(name).expanduser()
+    folder = beside / os.path.expanduser(name)  # noqa: PTH111 - it takes any text
     try:
         path = find_document("style", name, beside)
     except UserError:

@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     submit = command("submit", "Queue a recipe's unfinished stages as SLURM jobs.", True)
     doctor = command("doctor", "Find what would fail later; estimate what it takes.", True)
     preflight = command("preflight", "Try the nodes of this job, with one training step.", True)
-    command("prefetch", "Download the models that a recipe needs.", True)
+    command("prefetch", "Download the models that a recipe, or an export, needs.", True)
     ablate = command("ablate", "Train and score a recipe's variants and baselines, by seeds.", True)
     for sub in (run, submit, doctor, preflight, ablate):
         sub.add_argument("--out", type=Path, metavar="DIR", help="default: runs/<recipe>")
@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=_step, metavar="N|best", help="default: the latest")
     export.add_argument("--out", type=Path, required=True, metavar="DIR")
     _add_stylize(command("stylize", "Transfer styles onto images with an exported adapter."))
-    _add_ui(command("ui", "Serve a page for trying an adapter, to this machine alone."))
+    _add_ui(command("ui", "Serve a page for trying an adapter, to you alone."))
     return parser
 
 

@@ -17,15 +17,14 @@ from scadapter.configs.errors import UserError
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.distributed import DistributedContext
 lazy from scadapter.configs.cluster import load_cluster
-lazy from scadapter.configs.export import read_config
+lazy from scadapter.configs.export import WEIGHTS, read_config
 lazy from scadapter.configs.loading import load_recipe
-lazy from scadapter.configs.locations import STANDIN
+lazy from scadapter.configs.locations import STANDIN, anchor_model, local_path
 lazy from scadapter.configs.recipe import Recipe
 lazy from scadapter.models.inference.options import TransferOptions
 lazy from scadapter.models.inference.pipeline import load_pipeline
 lazy from scadapter.models.loading.export import locate_export
 lazy from scadapter.pipelines.commands import stylize as files
-lazy from scadapter.pipelines.commands import ui as web
 lazy from scadapter.pipelines.commands.ablation import plan_ablation
 lazy from scadapter.pipelines.commands.ablation_table import write_table
 lazy from scadapter.pipelines.commands.doctor import diagnose
@@ -38,8 +37,13 @@ lazy from scadapter.pipelines.commands.status import (
     describe_verdict,
     read_saved_recipe,
 )
+lazy from scadapter.pipelines.commands.ui import server as web
 lazy from scadapter.pipelines.runner.execution import Job, RanksFailedError, execute
-lazy from scadapter.pipelines.runner.inputs import fetch_metric_weights, fetch_models
+lazy from scadapter.pipelines.runner.inputs import (
+    fetch_for_export,
+    fetch_metric_weights,
+    fetch_models,
+)
 lazy from scadapter.pipelines.runner.planning import find_stage, select_stages, stages_of
 lazy from scadapter.pipelines.runner.signatures import sources_read_once
 lazy from scadapter.pipelines.runtime.run_files import ERROR
@@ -201,15 +205,26 @@ def doctor(arguments: Namespace) -> int:
 
 
 def prefetch(arguments: Namespace) -> int:
-    recipe = _recipe(arguments)
+    name = arguments.recipe
+    is_on_hub = not local_path(anchor_model(name)) and not name.endswith((".yaml", ".yml"))
+    if is_on_hub or Path(name, WEIGHTS).exists():
+        config = read_config(locate_export(name))
+        ensure_standins(config.models.model_dump().values())
+        paths = fetch_for_export(config)
+    else:
+        paths = _fetch_for_recipe(_recipe(arguments))
+    for location, path in paths.items():
+        print(f"{location}: {path}")
+    return 0
+
+
+def _fetch_for_recipe(recipe: Recipe) -> dict[str, Path]:
     ensure_standins(recipe.flat().values())
     paths = fetch_models(recipe, stages_of(recipe))
     # Tables are made after training, and by then perhaps on nodes without a network.
     if not recipe.takes_metrics and not recipe.models.backbone.startswith(STANDIN):
         paths |= fetch_metric_weights(recipe)
-    for location, path in paths.items():
-        print(f"{location}: {path}")
-    return 0
+    return paths
 
 
 def export(arguments: Namespace) -> int:
@@ -248,12 +263,13 @@ def stylize(arguments: Namespace) -> int:
 
 def ui(arguments: Namespace) -> int:
     adapter, models = _adapter(arguments)
-
-    web.import_gradio()
-    web.check_port(arguments.port)
-    examples = web.example_pairs(arguments.examples)
-    pipe = load_pipeline(adapter, arguments.precision, DistributedContext().device, **models)
-    web.serve(pipe, arguments.port, examples)
+    with web.listen(arguments.port) as listener:
+        examples = web.example_files(arguments.examples)
+        pipe = load_pipeline(adapter, arguments.precision, DistributedContext().device, **models)
+        job = files.StylizeJob(
+            adapter, None, [], Path(), models=models, precision=arguments.precision
+        )
+        web.serve(pipe, job, listener, examples)
     return 0
 
 

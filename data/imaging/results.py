@@ -1,5 +1,6 @@
 """How stylized files are named: `<content>_stylized_<style>.png`, as StyleID names them."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 from scadapter.configs.errors import UserError
 from scadapter.data.imaging.images import find_images
+from scadapter.data.seeds import derive_seed
 
 JOINT = "_stylized_"
+_MAX_NAME = 255  # Bytes.
 SHEET = "sheet.jpg"  # An overview, beside the results.
 
 
@@ -36,6 +39,14 @@ def labelled_images(path: Path, results: Path | None = None) -> dict[Path, str]:
         else image.stem
         for image in images
     }
+
+
+def result_name(content: str, style: str) -> str:
+    """A name that no file system would take is cut, and kept apart from others by a digest."""
+    if len(os.fsencode(name := f"{content}{JOINT}{style}.png")) <= _MAX_NAME:
+        return name
+    content, style = (os.fsencode(one)[:100].decode(errors="ignore") for one in (content, style))
+    return f"{content}{JOINT}{style}-{derive_seed(name):x}.png"
 
 
 def is_sheet(path: Path) -> bool:
@@ -66,7 +77,7 @@ class ResultGrid(NamedTuple):
             raise UserError(
                 f"{len(contents):,} contents in {len(styles):,} styles are over {limit:,} pairs."
             )
-        names = [[f"{c}{JOINT}{s}.png" for s in styles.values()] for c in contents.values()]
+        names = [[result_name(c, s) for s in styles.values()] for c in contents.values()]
         refuse_duplicate_names(name for row in names for name in row)
         return cls(list(contents), list(styles), [[stylized / n for n in row] for row in names])
 

@@ -1,5 +1,6 @@
 """How a local source differs from what a stage has made of it."""
 
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -9,10 +10,10 @@ from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
+from scadapter.data.sources.entries import without_secrets
+from scadapter.data.sources.file_tree import FileTree
 from scadapter.data.sources.shard_plan import ROWS, ShardPlan, list_rows, write_rows
 from scadapter.data.sources.source import find_source
-from scadapter.data.sources.table import without_secrets
-from scadapter.data.storage.remote import file_sha256
 from scadapter.data.storage.shards import HELD_OUT, Shards
 
 
@@ -38,16 +39,25 @@ def find_changes(stage: Path, plans: Sequence[ShardPlan], since: float) -> Sourc
     samples = (shards := Shards(stage)).scan(filter(shards.has_index, names))
     stored = {meta["name"]: meta["sha256"] for _, meta in samples}
     faults: dict[str, str] = {}
+    tree = FileTree(Path(source.files[0])) if source.kind == "folder" else None
     for row in [*plan.rows.select(["key", "name", "caption"]).to_pylist() for plan in plans]:
         name = os.fsdecode(row["name"])
         name = name if source.kind == "folder" else without_secrets(name)
         if row["key"] not in captions:
-            faults |= {name: "is gone"} if name in stored else {}
-        elif captions[row["key"]] != row["caption"] and name in stored:
+            is_there = source.kind == "folder" and Path(source.files[0], name).exists()
+            faults |= {name: "is gone"} if name in stored and not is_there else {}
+        elif (
+            captions[row["key"]] != row["caption"]
+            and name in stored
+            and (row["caption"] or plans[0].version > 1)
+        ):
             faults[name] = "has another caption"
-        elif source.kind == "folder" and name in stored:
-            path = Path(source.files[0], name)
-            if path.stat().st_ctime > since and file_sha256(path) != stored[name]:
+        elif tree and name in stored:
+            path = tree.path / name if tree.path.is_dir() else tree.path
+            if (
+                path.stat().st_ctime > since
+                and hashlib.sha256(tree.read(name)).hexdigest() != stored[name]
+            ):
                 faults[name] = "is another image"
     if faults:
         name, more = min(faults), f", and {len(faults) - 1:,} more differ" * (len(faults) > 1)

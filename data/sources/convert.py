@@ -13,7 +13,15 @@ from scadapter.configs.sources import CurateConfig
 from scadapter.data.datasets.captions import word_pattern
 from scadapter.data.imaging.copies import perceptual_hash
 from scadapter.data.imaging.images import BadSampleError, decode_image, to_jpeg
-from scadapter.data.sources.entries import CREDITS, MAX_CAPTION, Entry, size_problem
+from scadapter.data.sources.entries import (
+    CREDITS,
+    MAX_CAPTION,
+    Entry,
+    first_caption,
+    size_problem,
+    without_secrets,
+)
+from scadapter.data.sources.mirror import SIDE_FILE
 from scadapter.data.storage.shards import Record
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
@@ -70,7 +78,7 @@ def convert_all(
 def _convert(
     entry: Entry, settings: CurateConfig, resolution: int, decoding: Semaphore
 ) -> Record | Skipped:
-    caption = " ".join(str(entry.fields.get("caption") or "").split())[:MAX_CAPTION]
+    caption = " ".join(str(first_caption(entry.fields.get("caption"))).split())[:MAX_CAPTION]
     if settings.exclude_words and re.search(word_pattern(settings.exclude_words), caption):
         return Skipped(entry.name, "its caption has one of curate.exclude_words", False)
     try:
@@ -78,7 +86,7 @@ def _convert(
         with decoding:
             image, (full_width, full_height) = decode_image(content, resolution)
     except BadSampleError as error:
-        return Skipped(entry.name, str(error), True)
+        return Skipped(entry.name, str(error), str(error) != SIDE_FILE)
     if complaint := size_problem(full_width, full_height, settings):
         return Skipped(entry.name, complaint, False)
     meta = {
@@ -92,5 +100,11 @@ def _convert(
         "sha256": hashlib.sha256(content).hexdigest(),
         "phash": perceptual_hash(image),
     }
-    meta |= {name: entry.fields[name] for name in CREDITS if entry.fields.get(name) is not None}
+    meta |= {
+        name: _credit(entry.fields[name]) for name in CREDITS if entry.fields.get(name) is not None
+    }
     return Record(meta, "jpg", to_jpeg(image))
+
+
+def _credit(value: object) -> object:
+    return value if isinstance(value, int | float) else without_secrets(str(value))

@@ -1,11 +1,14 @@
 """Fetch one image over HTTP, within limits of time, size and attempts."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import logging
+import socket
 import threading
 import time
+from typing import Any
 
 import requests
 import urllib3
@@ -23,6 +26,38 @@ class _RetryableError(BadSampleError):
     def __init__(self, reason: str, retry_after: str | None = None) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
+
+
+class _ImpatientAdapter(requests.adapters.HTTPAdapter):
+    """A socket's time-out is for each read, so headers that drip would never reach it."""
+
+    def get_connection_with_tls_context(self, *arguments: Any, **options: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*arguments, **options)
+        pool.ConnectionCls = _with_deadline(type(pool).ConnectionCls)
+        return pool
+
+
+@functools.cache
+def _with_deadline(connection: Any) -> type:
+    class Impatient(connection):
+        def getresponse(self) -> Any:
+            is_late, own = threading.Event(), self.sock
+
+            def hang_up() -> None:
+                is_late.set()
+                with contextlib.suppress(OSError):
+                    own.shutdown(socket.SHUT_RDWR)
+
+            timer = threading.Timer(self.timeout, hang_up)
+            timer.start()
+            try:
+                return super().getresponse()
+            finally:
+                timer.cancel()
+                if is_late.is_set():  # Headers that were cut off may look whole.
+                    raise TimeoutError
+
+    return Impatient
 
 
 class Downloader:
@@ -81,6 +116,8 @@ class Downloader:
         if not hasattr(self._local, "session"):
             self._local.session = requests.Session()
             self._local.session.headers["User-Agent"] = "scadapter"
+            for scheme in ("http://", "https://"):
+                self._local.session.mount(scheme, _ImpatientAdapter())
         return self._local.session
 
     def _attempt(self, url: str, md5: str | None) -> bytes:

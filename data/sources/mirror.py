@@ -4,16 +4,21 @@ import itertools
 import json
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
+from scadapter.configs.errors import UserError
+from scadapter.configs.locations import is_url
 from scadapter.configs.sources import DownloadConfig
 from scadapter.data.imaging.images import BadSampleError, is_image_name
-from scadapter.data.sources.entries import Entry, key_number, key_text, named_columns
+from scadapter.data.sources import embedded
+from scadapter.data.sources.entries import Entry, key_number, key_text, under_our_names
+from scadapter.data.sources.side_files import side_owner
 from scadapter.data.storage.urls import MissingError, Poll, open_filesystem, retrying
 
 _Member = tuple[str, bytes | None]  # None stands for content over the size limit.
 _Group = tuple[str, list[_Member]]  # The members that share a stem.
 CUT, MISSING = "the source shard is cut short", "the source shard is missing"
+SIDE_FILE = "a side file of another image"
 _MAX_SIDE_FILES = 16
 
 
@@ -35,11 +40,25 @@ def mirror_entries(
     def read() -> Iterator[Entry]:
         filesystem, path = open_filesystem(url, settings)
         # Block size 0 is a single streaming request, which needs no support for ranges.
-        options = {"block_size": 0} if url.startswith(("http", "hf:")) else {}
+        is_table = url.lower().endswith(embedded.SUFFIXES)
+        options = {"block_size": 0} if url.startswith(("http", "hf:")) and not is_table else {}
         with filesystem.open(path, "rb", **options) as stream:
-            members = _members(stream, settings.max_megabytes * 1e6)
+            if is_table:
+                yield from embedded.embedded_entries(stream, url, number)
+                return
+            members = _members(stream, settings.max_megabytes * 1e6, _is_unsorted(url))
             by_stem = itertools.groupby(members, lambda member: _split(member[0])[0])
+            seen = set()
             for stem, group in _samples(whole(by_stem)):
+                if stem in seen and not _is_pair(group):
+                    raise UserError(
+                        f"The files of {stem:.200} are not next to each other in {url}. Pack it "
+                        "again with `tar --sort=name`, or name an uncompressed local copy."
+                    )
+                seen.add(stem)
+                if side_owner(stem) in seen and not _is_pair(group):
+                    yield Entry("", f"{shard}/{stem}", {}, _failing(SIDE_FILE))
+                    continue
                 yield _entry(key_text(key_number(f"{number}/{stem}")), f"{shard}/{stem}", group)
         if is_cut:
             yield Entry("", shard, {}, _failing(CUT))
@@ -62,19 +81,41 @@ def _samples(groups: Iterable[_Group]) -> Iterator[_Group]:
         for stem, members in itertools.islice(related, _MAX_SIDE_FILES):
             head.setdefault(stem, []).extend(members)
         for stem, members in itertools.chain(head.items(), related):
-            names = [name for name, _ in members]
-            is_whole = any(map(is_image_name, names)) and not all(map(is_image_name, names))
-            if stem == plain or is_whole or plain not in head:
+            if stem == plain or _is_pair(members) or plain not in head:
                 yield stem, members
 
 
-def _members(stream: IO[bytes], max_bytes: float) -> Iterator[_Member]:
-    with tarfile.open(fileobj=stream, mode="r|*") as tar:
+def _is_pair(members: list[_Member]) -> bool:
+    """Whether they are an image and something that describes it."""
+    return {is_image_name(name) for name, _ in members} == {True, False}
+
+
+def _is_unsorted(url: str) -> bool:
+    """Whether it is a plain tar on this machine in which the files of a sample lie apart."""
+    if is_url(url) or not url.lower().endswith(".tar"):
+        return False
+    try:
+        with tarfile.open(url, "r:") as tar:
+            stems = [_split(member.name)[0] for member in tar if member.isfile()]
+    except tarfile.TarError, OSError, ValueError:  # Reading it as a stream says what is wrong.
+        return False
+    return len(list(itertools.groupby(stems))) > len(set(stems))
+
+
+def _members(stream: IO[bytes], max_bytes: float, by_name: bool) -> Iterator[_Member]:
+    def as_stored() -> Iterator[tarfile.TarInfo]:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
+            yield member
+
+    with tarfile.open(fileobj=stream, mode="r:" if by_name else "r|*") as tar:
+        for member in sorted(tar, key=lambda one: _split(one.name)) if by_name else as_stored():
             file = tar.extractfile(member) if member.isfile() else None
             if file and not member.name.rpartition("/")[2].startswith("."):
                 yield member.name, file.read() if member.size <= max_bytes else None
+        if by_name:
+            stream.seek(tar.offset)
+            stream.read(tarfile.BLOCKSIZE)
         # tarfile ends without a word where a header is missing. A whole tar has an end block.
         if tar.fileobj.tell() < tar.offset + tarfile.BLOCKSIZE:
             raise tarfile.ReadError
@@ -87,18 +128,18 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def _entry(key: str, name: str, members: list[_Member]) -> Entry:
-    images = [content for member, content in members if is_image_name(member)]
+    # Of 7.jpg and 7.png, the second is a mask in most sets.
+    ranked = sorted(members, key=lambda member: member[0].lower().endswith(".png"))
+    images = [content for member, content in ranked if is_image_name(member)]
     texts = {_split(member)[1]: content for member, content in members}
     if not images or images[0] is None:
         reason = "larger than curate.download.max_megabytes" if images else "no image"
         return Entry(key, name, {}, _failing(reason))
     try:
-        described = dict(json.loads(texts.get("json") or "{}"))
-        fields: dict[str, Any] = {
-            ours: described[theirs] for ours, theirs in named_columns(list(described)).items()
-        }
-        fields["caption"] = (texts.get("txt") or b"").decode("utf-8-sig") or fields.get("caption")
-    except ValueError, TypeError:
+        fields = under_our_names(dict(json.loads(texts.get("json") or "{}")))
+        written = texts.get("txt") or texts.get("caption") or b""
+        fields["caption"] = written.decode("utf-8-sig") or fields.get("caption")
+    except ValueError, TypeError, AttributeError, RecursionError:
         return Entry(key, name, {}, _failing("its .json or .txt cannot be read"))
     image = images[0]
     return Entry(key, name, fields, lambda: image)

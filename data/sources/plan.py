@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from scadapter.configs.sources import CurateConfig
 from scadapter.data.datasets.captions import word_pattern
-from scadapter.data.sources.entries import CREDITS
+from scadapter.data.sources.entries import CREDITS, first_caption, without_secrets
 from scadapter.data.storage.files import atomic
 
 # A file's name is bytes, since it need not be UTF-8.
@@ -33,6 +33,9 @@ _PART_BITS = 7
 
 def as_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema = SCHEMA) -> Iterator[pa.Table]:
     def cell(value: Any, name: str) -> Any:
+        value = first_caption(value) if name == "caption" else value
+        if name in CREDITS and isinstance(value, str):
+            value = without_secrets(value)
         if value in (None, ""):
             return None
         if name == "key":

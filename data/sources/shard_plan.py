@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,18 +18,19 @@ from scadapter.configs.locations import local_path
 from scadapter.configs.sources import CurateConfig
 from scadapter.data.sources.convert import Skipped
 from scadapter.data.sources.download import Downloader
-from scadapter.data.sources.entries import Entry, key_number, key_text
+from scadapter.data.sources.entries import Entry, key_number, key_text, without_secrets
 from scadapter.data.sources.folder import folder_entries, list_folder
 from scadapter.data.sources.mirror import mirror_entries
 from scadapter.data.sources.plan import SCHEMA, as_batches, write_plan
 from scadapter.data.sources.source import Source, find_source
-from scadapter.data.sources.table import list_table, table_entries, without_secrets
+from scadapter.data.sources.table import WITH_SECRETS, list_table, table_entries
 from scadapter.data.storage.failures import PASSING_REASONS
-from scadapter.data.storage.files import read_json, write_json
+from scadapter.data.storage.files import read_json, write_csv, write_json
 from scadapter.data.storage.shards import Shards, training_shard
 from scadapter.data.storage.urls import Poll
 
-PLAN, ROWS = "plan.json", "plan.parquet"
+PLAN, ROWS, FILES = "plan.json", "plan.parquet", "files.csv"
+VERSION = 2  # Version 1 read captions only from .txt, CSV and JSON Lines.
 
 
 class ShardPlan:
@@ -39,7 +41,11 @@ class ShardPlan:
         self.settings, self.number, self.addition = settings.parts[number], number, addition
         folder = plan_folder(stage, number, addition)
         saved, self._stage, self._rows = read_json(folder / PLAN), stage, folder / ROWS
-        self.source = Source(**saved["source"])
+        self.source, self.version, self.files = (
+            Source(**saved["source"]),
+            saved["version"],
+            folder / FILES,
+        )
         self.tally: dict[str, int] = saved["rows"]  # What became of a table's rows.
         self._table = pq.ParquetFile(self._rows) if self._rows.exists() else None
         count = self._table.num_row_groups if self._table else len(self.source.files)
@@ -92,7 +98,28 @@ class ShardPlan:
         rows = self._table.read_row_group(shard).to_pylist()
         if self.source.kind == "folder":
             return folder_entries(Path(self.source.files[0]), rows)
-        return table_entries(rows, downloader)
+        urls = self._whole_urls
+        return table_entries(
+            (row | {"name": urls.get(row["key"], row["name"])} for row in rows), downloader
+        )
+
+    @cached_property
+    def _whole_urls(self) -> dict[int, bytes]:
+        """A plan holds no secret, so URLs that may have one are read from the source again."""
+        if not self.tally.get(WITH_SECRETS):
+            return {}
+        files, keys, urls = (
+            find_source(self.settings).files,
+            self.rows["key"].combine_chunks(),
+            dict[int, bytes](),
+        )
+        for batch in list_table(files, self.settings, Counter(), secrets=True):
+            planned = batch.filter(pc.is_in(batch["key"], keys))
+            for key, url in zip(
+                planned["key"].to_pylist(), planned["name"].to_pylist(), strict=True
+            ):
+                urls.setdefault(key, url)
+        return urls
 
 
 def plan_folder(stage: Path, number: int, addition: int) -> Path:
@@ -128,13 +155,15 @@ def make_plans(stage: Path, settings: CurateConfig, additions: int) -> list[Shar
                 f"No row of {part.location} passes curate.min_side, curate.max_aspect and "
                 "curate.exclude_words."
             )
-        write_json(folder / PLAN, {"version": 1, "source": vars(source), "rows": tally})
+        write_json(folder / PLAN, {"version": VERSION, "source": vars(source), "rows": tally})
     return read_plans(stage, settings, additions)
 
 
-def list_rows(source: Source, settings: CurateConfig, tally: Counter[str]) -> Iterator[pa.Table]:
+def list_rows(
+    source: Source, settings: CurateConfig, tally: Counter[str], roles: dict[str, str] | None = None
+) -> Iterator[pa.Table]:
     if source.kind == "folder":
-        return as_batches(list_folder(Path(source.files[0])))
+        return as_batches(list_folder(Path(source.files[0]), roles))
     return list_table(source.files, settings, tally)
 
 
@@ -154,7 +183,8 @@ def write_rows(
     source = find_source(settings, stage) if room > 0 else earlier[0].source
     if source.kind == "mirror":
         return source
-    batches = list_rows(source, settings, Counter() if earlier else tally) if room > 0 else ()
+    listed, roles = Counter[str](), dict[str, str]()
+    batches = list_rows(source, settings, listed, roles) if room > 0 else ()
     unplanned = (one.filter(pc.invert(pc.is_in(one["key"], planned))) for one in batches)
     write_plan(
         unplanned,
@@ -162,6 +192,11 @@ def write_rows(
         path,
         failed,
     )
+    if roles:
+        write_csv(path.with_name(FILES), [("file", "what became of it"), *roles.items()])
+    if listed[WITH_SECRETS] or any(plan.tally.get(WITH_SECRETS) for plan in earlier):
+        tally[WITH_SECRETS] = listed.pop(WITH_SECRETS, 1)
+    tally.update(() if earlier else listed)
     if source.kind == "table":
         tally["chosen"] = pq.read_metadata(path).num_rows - len(failed)
     return source

@@ -1,9 +1,9 @@
 """Parquet or CSV tables of URLs and captions, such as PD12M's metadata."""
 
+import contextlib
 import functools
 import itertools
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -15,18 +15,30 @@ import pyarrow.parquet as pq
 from scadapter.configs.errors import UserError
 from scadapter.configs.sources import CurateConfig, DownloadConfig
 from scadapter.data.sources.download import Downloader
-from scadapter.data.sources.entries import CREDITS, Entry, key_number, key_text, named_columns
+from scadapter.data.sources.embedded import image_column
+from scadapter.data.sources.entries import (
+    CREDITS,
+    Entry,
+    key_number,
+    key_text,
+    named_columns,
+    without_secrets,
+)
 from scadapter.data.sources.plan import BATCH, SCHEMA, as_batches
 from scadapter.data.sources.text_tables import read_rows
 from scadapter.data.storage.urls import open_filesystem, retrying
 
+WITH_SECRETS = "with_a_query_or_password"  # In a tally.
 _COLUMNS = ("url", "caption", "hash", "width", "height", "mime_type", *CREDITS)
 
 
 def list_table(
-    files: Iterable[str], settings: CurateConfig, tally: Counter[str]
+    files: Iterable[str], settings: CurateConfig, tally: Counter[str], secrets: bool = False
 ) -> Iterator[pa.Table]:
-    """The rows whose metadata passes, in the plan's schema. No image is downloaded."""
+    """The rows whose metadata passes, in the plan's schema. No image is downloaded.
+
+    The URLs are whole only with `secrets`, since a plan is stored.
+    """
     for file in files:
         read = functools.partial(_batches, file, settings.download)
         for batch in retrying(file, read, settings.download):
@@ -36,7 +48,12 @@ def list_table(
             unnamed = batch["url"].null_count
             tally.update(rows=len(batch), without_url=unnamed)
             tally.update(wrong_size_or_type=len(batch) - len(passed) - unnamed)
-            yield _as_plan(passed, file)
+            rows = _as_plan(passed, file, secrets)
+            if hidden := pc.sum(
+                pc.not_equal(rows["name"], passed["url"].cast(pa.string()).cast(pa.binary()))
+            ).as_py():
+                tally[WITH_SECRETS] += hidden
+            yield rows
 
 
 def table_entries(rows: Iterable[dict[str, Any]], downloader: Downloader) -> Iterator[Entry]:
@@ -46,11 +63,16 @@ def table_entries(rows: Iterable[dict[str, Any]], downloader: Downloader) -> Ite
         yield Entry(key_text(row["key"]), without_secrets(url), row, fetch)
 
 
-def without_secrets(url: str) -> str:
-    """Leave out a password, and all of a query but short numbers: the rest may be a signature."""
-    return re.sub(
-        r"(?<=[?&])([^=&]*=)(?!\d{1,12}(&|$))[^&]*", r"\1...", re.sub(r"//[^/]*@", "//", url)
-    )
+def has_images(file: str, settings: DownloadConfig) -> bool:
+    """Whether a Parquet file holds the images themselves, and no URLs."""
+    filesystem, path = open_filesystem(file, settings)
+
+    def read() -> Iterator[bool]:
+        with filesystem.open(path) as stream, contextlib.suppress(pa.ArrowInvalid):
+            schema = pq.read_schema(stream)
+            yield bool(image_column(schema)) and "url" not in named_columns(schema.names)
+
+    return any(retrying(file, read, settings))
 
 
 def _batches(file: str, settings: DownloadConfig) -> Iterator[pa.Table]:
@@ -65,11 +87,11 @@ def _parquet_batches(stream: IO[bytes], file: str) -> Iterator[pa.Table]:
         with pq.ParquetFile(stream) as parquet:
             found = named_columns(parquet.schema_arrow.names)
             if "url" not in found:
-                raise UserError(f"{file} has no column named url.")
+                raise UserError(f"{file} has neither a column named url nor one of images.")
             names = [name for name in _COLUMNS if name in found]
             for batch in parquet.iter_batches(BATCH, columns=[found[name] for name in names]):
                 yield pa.table({name: batch[found[name]] for name in names})
-    except pa.ArrowInvalid:
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         raise UserError(f"{file} is not a whole Parquet file. Fetch it again.") from None
 
 
@@ -107,7 +129,7 @@ def _pixels(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(pa.float64())
 
 
-def _as_plan(batch: pa.Table, file: str) -> pa.Table:
+def _as_plan(batch: pa.Table, file: str, secrets: bool) -> pa.Table:
     columns = dict.fromkeys(("url", "caption", "hash", *CREDITS), pa.nulls(len(batch), pa.string()))
     for name in columns.keys() & set(batch.column_names):
         try:
@@ -120,4 +142,8 @@ def _as_plan(batch: pa.Table, file: str) -> pa.Table:
     columns["hash"] = pc.if_else(pc.equal(pc.binary_length(digests), 32), digests, None)
     identities = pc.coalesce(columns["hash"], columns["name"]).to_pylist()
     columns["key"] = pa.array(map(key_number, identities), pa.uint64(), size=len(batch))
+    for name in () if secrets else ("name", *CREDITS):
+        if pc.any(pc.match_substring_regex(columns[name], "://.*[@?#;]")).as_py():
+            cleaned = [one and without_secrets(one) for one in columns[name].to_pylist()]
+            columns[name] = pa.array(cleaned, pa.string())
     return pa.table(columns).select(SCHEMA.names).cast(SCHEMA)

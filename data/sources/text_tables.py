@@ -18,6 +18,8 @@ def read_rows(file: IO[bytes], location: str, required: str) -> Iterator[TableRo
     read = _json_rows if location.lower().endswith(".jsonl") else _csv_rows
     try:
         yield from read(io.TextIOWrapper(file, "utf-8-sig", newline=""), location, required)
+    except csv.Error as error:
+        raise UserError(f"{location} is not a table: {error}.") from None
     except UnicodeDecodeError:
         raise UserError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -28,7 +30,7 @@ def _json_rows(lines: Iterable[str], location: str, required: str) -> Iterator[T
             continue
         try:
             row = json.loads(line)
-        except ValueError:
+        except ValueError, RecursionError:
             row = None
         if not isinstance(row, dict):
             raise UserError(f"{location}, line {number}: not a JSON object on one line.")

@@ -60,7 +60,7 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError:
+    except ValueError, RecursionError:
         raise UserError(f"{path} is damaged. Delete it and run again.") from None
 
 

@@ -29,6 +29,8 @@ class MissingError(UserError):
 
 
 def open_filesystem(location: str, settings: DownloadConfig) -> tuple[Any, str]:
+    if not is_url(location):  # fsspec would take a path with :: in it for a chain of URLs.
+        return fsspec.filesystem("file"), location
     if not location.startswith(("http://", "https://")):
         try:
             return fsspec.url_to_fs(location)
@@ -44,10 +46,11 @@ def pause(attempt: int, retry_after: str | None = None, poll: Poll = _go_on) -> 
     asked = 0.0
     with contextlib.suppress(urllib3.exceptions.InvalidHeader):
         asked = urllib3.Retry().parse_retry_after(retry_after or "0")
-    end = time.monotonic() + min(MAX_WAIT, max(asked, 0.25 * 2 ** min(attempt, _DOUBLINGS)))
-    while (left := end - time.monotonic()) > 0:
+    left = min(MAX_WAIT, max(asked, 0.25 * 2 ** min(attempt, _DOUBLINGS)))
+    while left > 0:
         poll()
         time.sleep(min(left, 0.25))
+        left -= 0.25
 
 
 def outage_seconds(settings: DownloadConfig) -> float:

@@ -1,6 +1,5 @@
 """The frozen diffusion model. All that differs between SD1.5 and SDXL is in this file."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,28 +13,18 @@ from diffusers import (
     AutoencoderKL,
     ControlNetModel,
     DDPMScheduler,
-    StableDiffusionPipeline,
     StableDiffusionXLPipeline,
 )
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.frozen_models import ModelsConfig
 from scadapter.configs.sampling import Control
-from scadapter.models.loading import hub
-from scadapter.models.loading.weight_files import loading
+from scadapter.models.diffusion.pretrained import load_controlnet, load_diffusers_pipeline
+lazy from scadapter.models.diffusion.lora import add_lora
 
 log = logging.getLogger(__name__)
-_PIPELINES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "StableDiffusionPipeline": (
-        StableDiffusionPipeline,
-        {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False},
-    ),
-    "StableDiffusionXLPipeline": (StableDiffusionXLPipeline, {"add_watermarker": False}),
-}
 _SHAPES = 128  # More than any recipe has buckets. Each is compiled once.
 _SLICED_PIXELS = 256 * 256
 CPU = torch.device("cpu")
@@ -71,14 +60,6 @@ class ControlInput(NamedTuple):
     scale: float
 
 
-def load_vae(models: ModelsConfig, dtype: torch.dtype = torch.float32) -> AutoencoderKL:
-    if models.vae:
-        folder = hub.locate(models.vae, hub.NETWORK)
-    else:
-        folder = hub.locate(models.backbone, hub.PIPELINE) / "vae"
-    return _load_network(AutoencoderKL, folder, dtype)
-
-
 @torch.no_grad()
 def encode_moments(
     vae: AutoencoderKL, pixels: Tensor, device: torch.device | None = None
@@ -101,23 +82,10 @@ def slicing(vae: AutoencoderKL, height: int, width: int) -> Iterator[None]:
         vae.use_slicing = earlier
 
 
-def _load_network(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
-    is_safetensors = any(folder.glob("*.safetensors"))  # Or diffusers logs an error first.
-    with loading(str(folder)):
-        network = kind.from_pretrained(folder, dtype=dtype, use_safetensors=is_safetensors)
-    return network.requires_grad_(False).to(memory_format=torch.channels_last)
-
-
 def load_backbone(
     models: ModelsConfig, device: torch.device = CPU, dtype: torch.dtype = torch.float32
 ) -> Backbone:
-    folder = hub.locate(models.backbone, hub.PIPELINE)
-    kind = json.loads((folder / hub.PIPELINE.config).read_bytes()).get("_class_name")
-    if kind not in _PIPELINES:
-        raise UserError(f"{models.backbone} is a {kind}. Use an SD1.5 or SDXL pipeline.")
-    pipeline, options = _PIPELINES[kind]
-    with loading(models.backbone):
-        pipe = pipeline.from_pretrained(folder, vae=load_vae(models, dtype), dtype=dtype, **options)
+    pipe = load_diffusers_pipeline(models, dtype)
     for component in pipe.to(device).components.values():
         if isinstance(component, torch.nn.Module):
             component.requires_grad_(False)
@@ -127,17 +95,6 @@ def load_backbone(
 
 def allow_many_shapes() -> None:
     torch._dynamo.config.recompile_limit = max(_SHAPES, torch._dynamo.config.recompile_limit)
-
-
-def assemble(parts: dict[str, Any], zero_empty_prompt: bool) -> Any:
-    """The plain text-to-image pipeline around models that are loaded already."""
-    settings = {"force_zeros_for_empty_prompt": zero_empty_prompt}
-    kind = "StableDiffusionXLPipeline"
-    if not parts["unet"].config.addition_embed_type:
-        parts = {name: part for name, part in parts.items() if not name.endswith("_2")}
-        kind, settings = "StableDiffusionPipeline", {}
-    pipeline, options = _PIPELINES[kind]
-    return pipeline(**parts, **options, **settings)
 
 
 class Backbone:
@@ -163,15 +120,7 @@ class Backbone:
         return self.unet.config.in_channels, self.pipe.vae_scale_factor
 
     def load_lora(self, file: Path, origin: str, name: str) -> None:
-        wrong = f"{origin} is not a LoRA for {self.models.backbone}. Use one for this backbone."
-        try:
-            self.pipe.load_lora_weights(load_file(file), adapter_name=name)
-        except (ValueError, RuntimeError, KeyError, SafetensorError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise UserError(wrong) from None
-        if not any(name in names for names in self.pipe.get_list_adapters().values()):
-            raise UserError(wrong)  # diffusers only warns if no key is known.
+        add_lora(self.pipe, file, origin, name)
 
     @contextmanager
     def lora(self, file: Path, origin: str) -> Iterator[Callable[[float], None]]:
@@ -199,6 +148,15 @@ class Backbone:
         zeroes = self.is_xl and self.pipe.config.force_zeros_for_empty_prompt
         kept = [prompt is not None or not zeroes for prompt in prompts]
         return PromptTokens(torch.stack(ids), torch.tensor(kept))
+
+    def describe_cut(self, prompt: str) -> str | None:
+        """What to tell a user whose prompt is longer than the text encoder reads."""
+        tokenizer = self.pipe.tokenizer
+        tokens, room = tokenizer.tokenize(prompt), tokenizer.model_max_length - 2
+        if len(tokens) <= room:
+            return None
+        rest = tokenizer.convert_tokens_to_string(tokens[room:]).replace("</w>", " ").strip()
+        return f"The text encoder reads {room} tokens, so this end of a prompt is cut: {rest:.200}"
 
     def blank_tokens(self, count: int) -> PromptTokens:
         """As long as real ones, for a rehearsal that has no tokenizer."""
@@ -317,7 +275,7 @@ class Backbone:
             location = getattr(self.models, control)
             if not location:
                 raise UserError(f"control: {control} needs models.{control}, which is not set.")
-            network = _load_network(ControlNetModel, hub.locate(location, hub.NETWORK), self.dtype)
+            network = load_controlnet(location, self.unet, self.dtype)
             for key in ("cross_attention_dim", "block_out_channels"):
                 if network.config[key] != self.unet.config[key]:
                     raise UserError(

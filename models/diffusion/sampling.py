@@ -86,6 +86,7 @@ def sample(
     parts: dict[str, Any] = {"add_watermarker": False} if backbone.is_xl else {}
     config = backbone.pipe.scheduler.config
     parts["scheduler"] = scheduler or make_scheduler(sampling.scheduler, config)
+    check_steps(parts["scheduler"], sampling.steps)
     if sampling.control != "none":
         parts["controlnet"] = backbone.controlnet(sampling.control)
         control_images = make_control_images(pixels, sampling.control)
@@ -112,6 +113,14 @@ def sample(
             "Sampling gave non-finite pixels. In fp16, use bf16 or an fp16-safe models.vae."
         )
     return images
+
+
+def check_steps(scheduler: Any, steps: int) -> None:
+    config = scheduler.config
+    is_few_step = isinstance(scheduler, LCMScheduler)
+    most = config.original_inference_steps if is_few_step else config.num_train_timesteps - 1
+    if steps > most:
+        raise UserError(f"{steps:,} steps are too many: this scheduler takes up to {most}.")
 
 
 def make_control_images(pixels: Tensor, control: Control) -> Tensor:

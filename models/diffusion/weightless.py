@@ -7,7 +7,9 @@ import transformers
 from diffusers import AutoencoderKL, ControlNetModel, DDIMScheduler, UNet2DConditionModel
 
 from scadapter.configs.frozen_models import ModelsConfig
-from scadapter.models.diffusion.backbone import Backbone, assemble
+from scadapter.configs.locations import is_single_file
+from scadapter.models.diffusion.backbone import Backbone
+from scadapter.models.diffusion.pretrained import assemble
 from scadapter.models.loading import hub
 from scadapter.models.loading.architectures import (
     TEXT,
@@ -17,14 +19,19 @@ from scadapter.models.loading.architectures import (
     find_known,
     read_architecture,
 )
+from scadapter.models.loading.layouts import configs_of
 
 
 def build_unet(models: ModelsConfig) -> UNet2DConditionModel:
-    return UNet2DConditionModel.from_config(read_architecture(models.backbone, UNET))
+    return UNet2DConditionModel.from_config(
+        read_architecture(configs_of(models, download=False), UNET)
+    )
 
 
 def build_vae(models: ModelsConfig) -> AutoencoderKL:
-    source = (models.vae, hub.NETWORK.config) if models.vae else (models.backbone, VAE)
+    source = (models.vae or "", hub.NETWORK.config)
+    if not models.vae or is_single_file(models.vae):
+        source = configs_of(models, download=False), VAE
     return AutoencoderKL.from_config(read_architecture(*source))
 
 
@@ -32,11 +39,11 @@ def build_backbone(models: ModelsConfig, dtype: torch.dtype, controls: set[str])
     """It has no tokenizer, and only the ControlNets that `controls` names."""
 
     def text_encoder(kind: Any, file: str) -> Any:
-        config = read_architecture(models.backbone, file) | {"dtype": None}
+        config = read_architecture(configs_of(models, download=False), file) | {"dtype": None}
         return kind(transformers.CLIPTextConfig(**config))
 
     def controlnet(location: str) -> ControlNetModel:
-        if find_known(location):
+        if find_known(location) or is_single_file(location):
             return ControlNetModel.from_unet(parts["unet"], load_weights_from_unet=False)
         return ControlNetModel.from_config(read_architecture(location, hub.NETWORK.config))
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers.utils.torch_utils import randn_tensor
-from PIL import Image
+from PIL import Image, ImageChops
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d
 
@@ -18,10 +19,18 @@ Callback = Callable[[Any, int, Any, dict[str, Any]], dict[str, Any]]
 
 
 def read_mask(mask: InputImage, size: tuple[int, int]) -> Image.Image:
-    """The mask in grey, at a content's `size`. Transparent parts are the opposite of drawn ones."""
-    image = mask.full().convert("L")
-    if image.getextrema()[0] > 255 - _NOISE:  # type: ignore[operator]
-        image = mask.full("black").convert("L")
+    """The mask in grey, at a content's `size`.
+
+    On a transparent layer, white and any colour are restyled, and the rest is kept. But if only
+    black is painted there, that is what is kept.
+    """
+    on_white, on_black = mask.full(), mask.full("black")
+    image = on_white.convert("L")
+    opacity = ImageChops.invert(ImageChops.difference(on_white, on_black).convert("L"))
+    channels = np.asarray(on_black)
+    if np.asarray(opacity).min() < _NOISE <= channels.max():
+        is_colour = np.ptp(channels, axis=2) >= _NOISE
+        image = Image.fromarray(np.where(is_colour, np.asarray(opacity), channels.max(2)))
     check_mask(image.size, size, "The mask")
     levels = [0 if v < _NOISE else 255 if v > 255 - _NOISE else v for v in range(256)]
     return image.resize(size, Image.Resampling.BILINEAR).point(levels)

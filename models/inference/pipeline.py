@@ -1,5 +1,6 @@
 """Style transfer with an exported adapter, as a diffusers pipeline."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +17,10 @@ from scadapter.data.grouping import in_batches
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.models.diffusion.adapter_loading import load_adapter, load_encoder
 from scadapter.models.diffusion.adapters import ImageEncoder, StyleAdapter
-from scadapter.models.diffusion.backbone import Backbone, allow_many_shapes, assemble, load_backbone
+from scadapter.models.diffusion.backbone import Backbone, allow_many_shapes, load_backbone
 from scadapter.models.diffusion.few_step_lora import remove_few_step_loras
 from scadapter.models.diffusion.precision import choose_dtype
+from scadapter.models.diffusion.pretrained import assemble
 from scadapter.models.diffusion.sampling import make_scheduler, sampling_batch
 from scadapter.models.inference.input_images import ImageSource, InputImage
 from scadapter.models.inference.masks import Callback
@@ -27,6 +29,7 @@ from scadapter.models.inference.requests import Request, make_requests
 from scadapter.models.inference.transfer import prepare_conditioning, sample_transfers
 from scadapter.models.loading import export
 
+log = logging.getLogger(__name__)
 Given = ImageSource | InputImage
 _HUB_OPTIONS = {"token", "cache_dir", "local_files_only", "force_download"}  # For the export.
 _BASE = ("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2", "unet", "scheduler")
@@ -66,6 +69,7 @@ class SCAdapterPipeline(DiffusionPipeline):
         self._controlnets: dict[str, Any] = {}  # Loaded when a preset first asks for one.
         self._card: dict[str, bytes] = {}
         self._loaded = True
+        self._remarks: set[str] = set()  # Each is made once.
         adapter.attach(unet)
 
     @classmethod
@@ -87,8 +91,8 @@ class SCAdapterPipeline(DiffusionPipeline):
             device: By default the GPU, if there is one.
             dtype, torch_dtype: Either sets the backbone's. By default bf16 on a GPU that has it.
             use_safetensors: Has no effect, since an export has no other form.
-            models: `backbone`, `clip`, `encoder`, `vae`, `canny`, `tile` and `grey` name other
-                copies of those. `token`, `cache_dir`, `local_files_only` and `force_download` go
+            models: Each key of a recipe's `models`, such as `backbone` or `vae`, names another
+                copy of that. `token`, `cache_dir`, `local_files_only` and `force_download` go
                 to the hub.
         """
         hub_options = {key: models.pop(key) for key in _HUB_OPTIONS & models.keys()}
@@ -278,6 +282,10 @@ class SCAdapterPipeline(DiffusionPipeline):
             sampling["callback_on_step_end"] = callback
             sampling["callback_on_step_end_tensor_inputs"] = sorted({"latents", *inputs})
         backbone, waiting, made = self.backbone, dict(enumerate(requests)), dict[int, Any]()
+        texts = {*(one.prompt, one.negative_prompt) for one in requests} - {""}
+        for remark in {*filter(None, map(backbone.describe_cut, texts))} - self._remarks:
+            self._remarks.add(remark)
+            log.warning("%s", remark)
         del requests  # A content's features may be large, so each goes once its batch is done.
         size = sampling_batch(self.batch_size, resolution or self.settings.resolution)
         for numbers in in_batches(list(waiting), size, lambda n: _kind(waiting[n])):

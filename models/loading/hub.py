@@ -7,7 +7,7 @@ from typing import NamedTuple
 lazy from huggingface_hub import model_info, snapshot_download
 
 from scadapter.configs.errors import UserError
-from scadapter.configs.locations import STANDIN, local_path
+from scadapter.configs.locations import STANDIN, is_single_file, local_path
 
 
 class FileLayout(NamedTuple):
@@ -16,25 +16,45 @@ class FileLayout(NamedTuple):
     description: str
     config: str
     weights: tuple[str, ...]  # Alternatives, the best first.
-    others: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()  # In these, {} stands for the variant and format of the weights.
+    single_file: bool = False  # Whether diffusers also reads it from one .safetensors file.
+
+    def files(self, weights: str) -> list[str]:
+        """All that goes with one alternative of the `weights`."""
+        ending = weights.partition(".")[2].removesuffix(".index.json")
+        return [self.config, weights, *(name.format(ending) for name in self.others)]
 
 
-_UNET = "unet/diffusion_pytorch_model"
+# diffusers reads a .bin with weights_only=True. SD1.5's Tile ControlNet exists only as one.
+_ENDINGS = ("safetensors", "fp16.safetensors", "bf16.safetensors", "bin", "fp16.bin")
+_NETWORK = "diffusion_pytorch_model"
+_CONFIGS = (
+    "scheduler/*",
+    "tokenizer/*",
+    "tokenizer_2/*",
+    "vae/config.json",
+    "text_encoder*/config.json",
+)
 PIPELINE = FileLayout(
     "a diffusers pipeline",
     "model_index.json",
-    (f"{_UNET}.safetensors", f"{_UNET}.safetensors.index.json"),
-    (
-        *("scheduler/*", "tokenizer/*", "tokenizer_2/*", f"{_UNET}-0*.safetensors"),
-        *("unet/config.json", "vae/config.json", "vae/diffusion_pytorch_model.safetensors"),
-        *("text_encoder*/config.json", "text_encoder*/model.safetensors"),
+    tuple(
+        f"unet/{_NETWORK}.{one}" for one in (_ENDINGS[0], "safetensors.index.json", *_ENDINGS[1:])
     ),
+    (
+        *(*_CONFIGS, "unet/config.json", f"unet/{_NETWORK}-0*.{{}}", f"vae/{_NETWORK}.{{}}"),
+        *("text_encoder*/model.{}", "text_encoder*/pytorch_model.{}"),
+    ),
+    single_file=True,
 )
-# SD1.5's Tile ControlNet exists only as .bin, which diffusers reads with weights_only=True.
+PIPELINE_CONFIGS = FileLayout(
+    "a diffusers pipeline", PIPELINE.config, ("unet/config.json",), _CONFIGS
+)
 NETWORK = FileLayout(
     "a diffusers model",
     "config.json",
-    ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    tuple(f"{_NETWORK}.{one}" for one in _ENDINGS),
+    single_file=True,
 )
 OPEN_CLIP = FileLayout(
     "an open_clip model",
@@ -48,6 +68,7 @@ OPEN_CLIP = FileLayout(
 TIMM = FileLayout("a timm model", "config.json", ("model.safetensors",))
 LAYOUTS = {
     "backbone": PIPELINE,
+    "backbone_configs": PIPELINE_CONFIGS,
     "clip": OPEN_CLIP,
     "encoder": TIMM,
     "vae": NETWORK,
@@ -58,9 +79,20 @@ LAYOUTS = {
 
 
 def locate(location: str, layout: FileLayout, download: bool = True) -> Path:
-    """The model's folder. A cached copy is used without asking the hub, so it cannot change."""
+    """The model's folder or file. A cached copy is used without asking the hub, so it stays."""
     folder = local_path(location)
+    if layout.single_file and is_single_file(location):
+        return locate_file(location, download)
     if folder:
+        if folder.is_file():
+            cure = (
+                "convert it to .safetensors: pickles are not loaded"
+                if layout.single_file
+                else "name its folder"
+            )
+            raise UserError(
+                f"{location} is a file, and not {layout.description}. To use it, {cure}."
+            )
         if not folder.is_dir():
             raise UserError(_missing(location))
         if not _is_complete(folder, layout):
@@ -69,7 +101,7 @@ def locate(location: str, layout: FileLayout, download: bool = True) -> Path:
                 f"{layout.weights[0]}."
             )
         return folder
-    choices = [[layout.config, weights, *layout.others] for weights in layout.weights]
+    choices = list(map(layout.files, layout.weights))
     for folder in _snapshots(location, choices, download):
         if _is_complete(folder, layout):
             return folder
@@ -86,7 +118,8 @@ def locate_file(location: str, download: bool = True) -> Path:
         name, at, revision = location.partition("@")
         owner, repository, *inner = name.split("/", 2)
         pattern = inner[0] if inner else "*.safetensors"
-        folders = _snapshots(f"{owner}/{repository}{at}{revision}", [[pattern]], download)
+        wanted = [[pattern, "*adapter_config.json"]]  # PEFT keeps a LoRA's settings in that.
+        folders = _snapshots(f"{owner}/{repository}{at}{revision}", wanted, download)
         path = next((one.joinpath(*inner) for one in folders if any(one.glob(pattern))), None)
     files = [] if not path else [path] if path.is_file() else sorted(path.glob("*.safetensors"))
     if len(files) != 1 or files[0].suffix != ".safetensors":
@@ -108,7 +141,9 @@ def pinned(location: str, layout: FileLayout) -> str:
     """A hub id with the commit that is in use; any other location as it is."""
     if local_path(location):
         return location
-    return f"{location.partition('@')[0]}@{locate(location, layout).name}"
+    name = location.partition("@")[0]
+    snapshot = [path := locate(location, layout), *path.parents][name.count("/") - 1]
+    return f"{name}@{snapshot.name}"
 
 
 def locate_configs(location: str) -> Path:
@@ -171,7 +206,9 @@ def _unavailable(location: str, error: Exception) -> UserError:
 
 
 def _is_complete(folder: Path, layout: FileLayout) -> bool:
-    return (folder / layout.config).exists() and any((folder / w).exists() for w in layout.weights)
+    """A local folder may hold any variant of the weights, whole or in shards."""
+    names = (f"{one.partition('.')[0]}.*" if layout.single_file else one for one in layout.weights)
+    return (folder / layout.config).exists() and any(any(folder.glob(name)) for name in names)
 
 
 def _missing(location: str) -> str:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from PIL import ExifTags, Image, PngImagePlugin
 from tqdm import tqdm
@@ -16,11 +16,11 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.export import WEIGHTS, read_config
 from scadapter.data.imaging.images import is_image_name, load_image
 from scadapter.data.imaging.results import (
-    JOINT,
     SHEET,
     is_sheet,
     labelled_images,
     refuse_duplicate_names,
+    result_name,
 )
 from scadapter.data.imaging.sheets import contact_sheet
 from scadapter.data.seeds import derive_seed
@@ -28,7 +28,7 @@ from scadapter.data.storage.files import atomic
 from scadapter.models.inference.options import TransferOptions, check_mask, check_size, normalised
 from scadapter.models.loading.weight_files import file_digest
 from scadapter.pipelines.runtime.distributed import DistributedContext
-lazy from scadapter.models.inference.pipeline import load_pipeline
+lazy from scadapter.models.inference.pipeline import SCAdapterPipeline, load_pipeline
 
 log = logging.getLogger(__name__)
 MAX_RESULTS = 1_000_000
@@ -84,6 +84,8 @@ def stylize(request: StylizeJob) -> tuple[list[Path], int]:
 
     All that can be checked is checked before the models load.
     """
+    if not request.content and not request.prompt.strip():
+        raise UserError("There is nothing to draw. Give --content, or a --prompt.")
     normalised(request.weights, len(request.styles))
     settings = _settings(request)
     targets = _plan(request)
@@ -112,24 +114,42 @@ def _generate(
         pipe.compile()
     side = request.controls.resolution
     styles = {path: pipe.prepare(path, side) for pair in targets for path in pair.blend}
-    options: dict[str, Any] = asdict(request.controls) | {"weights": request.weights}
-    options |= {"prompt": request.prompt, "negative_prompt": request.negative_prompt}
-    mark = Image.Exif()
-    mark[ExifTags.Base.Software] = _KEY
     with tqdm(total=len(targets), unit=" images", disable=len(targets) == 1) as progress:
         for path, pairs in itertools.groupby(targets, lambda pair: pair.content):
             content = path and pipe.prepare(path, side)
             # One at a time: batched arithmetic rounds otherwise, and a seed must give one picture.
             for pair in pairs:
                 blend = [styles[style] for style in pair.blend]
-                (image,) = pipe(content, blend, mask=pair.mask, **options).images
+                image = _draw(pipe, request, content, blend, pair.mask)
                 for style in blend:
                     style.forget_pixels()
-                text = PngImagePlugin.PngInfo()
-                text.add_text(_KEY, _note(settings, pair))
                 with atomic(targets[pair]) as partial:
-                    image.save(partial, pnginfo=text, quality=95, exif=mark)
+                    _save(image, _note(settings, pair), partial)
                 progress.update()
+
+
+def draw_one(
+    pipe: SCAdapterPipeline, request: StylizeJob, pair: StylizeInputs, file: IO[bytes]
+) -> None:
+    """Write into `file` the very PNG that the command would."""
+    image = _draw(pipe, request, pair.content, pair.blend, pair.mask)
+    _save(image, _note(_settings(request), pair), file, "PNG")
+
+
+def _draw(
+    pipe: SCAdapterPipeline, request: StylizeJob, content: Any, blend: Any, mask: Path | None
+) -> Image.Image:
+    options: dict[str, Any] = asdict(request.controls) | {"weights": request.weights}
+    options |= {"prompt": request.prompt, "negative_prompt": request.negative_prompt}
+    return pipe(content, blend, mask=mask, **options).images[0]
+
+
+def _save(image: Image.Image, note: str, file: Path | IO[bytes], kind: str | None = None) -> None:
+    """A PNG holds its settings. Any format says who made it, so that only ours are replaced."""
+    text, mark = PngImagePlugin.PngInfo(), Image.Exif()
+    text.add_text(_KEY, note)
+    mark[ExifTags.Base.Software] = _KEY
+    image.save(file, kind, pnginfo=text, quality=95, exif=mark)
 
 
 def _settings(request: StylizeJob) -> dict[str, Any]:
@@ -190,8 +210,8 @@ def _plan(request: StylizeJob) -> dict[StylizeInputs, Path]:
     masks, targets = _masks(request, contents), {}
     for content, blend in itertools.product(contents, itertools.product(*choices)):
         styles = "+".join(labels[path] for labels, path in zip(choices, blend, strict=True))
-        targets[StylizeInputs(content, blend, masks.get(content))] = (
-            out / f"{contents[content]}{JOINT}{styles}.png"
+        targets[StylizeInputs(content, blend, masks.get(content))] = out / result_name(
+            contents[content], styles
         )
     if out.is_dir() or not is_image_name(out.name):
         if out.is_file():

@@ -43,9 +43,7 @@ def model_card(
         on_hub=not config.models.backbone.startswith(("/", STANDIN)),
         title=find_method(recipe.method).title,
         renderers={n: find_renderer(s.renderer_name).title for n, s in recipe.styles.items()},
-        sources={
-            stage: "`, `".join(map(_public, one.weights)) for stage, one in recipe.sources.items()
-        },
+        sources={stage: list(map(_public, one.weights)) for stage, one in recipe.sources.items()},
         ready_made=recipe.triplets.source and _public(recipe.triplets.source),
         models=[
             (role, _public(location), licence_of(location)) for role, location in borrowed.items()

@@ -22,7 +22,7 @@ OF_FILES = "its files have changed"
 _SOURCES = ("curate.source", "pairs.source")
 _ADDING = ("curate", "pairs", "loras", "triplets", "encode")  # They keep their work if images come.
 # Settings after `curate` that the cache of the source's own images depends on.
-_ENCODING = ("models.backbone", "models.vae", "encode", "extractor.patch_statistics")
+_ENCODING = ("models.backbone*", "models.vae", "encode", "extractor.patch_statistics")
 
 
 def compare_record(

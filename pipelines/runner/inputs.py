@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from scadapter.configs.errors import UserError
+from scadapter.configs.export import ExportConfig
 from scadapter.configs.locations import local_path
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import find_method
 from scadapter.data.imaging.images import find_images
 from scadapter.models.loading import hub
 from scadapter.models.loading.export import locate_start
+from scadapter.models.loading.layouts import locate_pipeline
 from scadapter.models.loading.weight_files import locate_model
 from scadapter.models.metrics import catalogue
 from scadapter.pipelines.runner.planning import ADAPTER, Stage
@@ -47,6 +49,8 @@ def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
     stages = list(stages)
     needed = needed_models(recipe, stages)
     paths = {location: locate_model(role, location) for role, location in needed.items()}
+    if "backbone" in needed:
+        locate_pipeline(recipe.models)
     if ADAPTER in stages:
         find_method(recipe.method).check_models(recipe)
     if any(stage.name == "loras" for stage in stages):
@@ -60,6 +64,15 @@ def fetch_models(recipe: Recipe, stages: Iterable[Stage]) -> dict[str, Path]:
     if recipe.adapter.init and any(stage.name in WARM for stage in stages):
         paths[recipe.adapter.init] = locate_start(recipe.adapter.init)
     return paths
+
+
+def fetch_for_export(config: ExportConfig) -> dict[str, Path]:
+    """Download all that stylizing with an export can need."""
+    roles = {role: location for role, location in config.models if location and role in hub.LAYOUTS}
+    paths = {location: locate_model(role, location) for role, location in roles.items()}
+    locate_pipeline(config.models)
+    few_step = filter(None, (preset.lora for preset in config.all_presets.values()))
+    return paths | {lora: hub.locate_file(lora) for lora in few_step}
 
 
 def fetch_metric_weights(recipe: Recipe) -> dict[str, Path]:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from scadapter.configs.errors import UserError
 from scadapter.configs.keys import matches
 from scadapter.configs.locations import local_path
 from scadapter.configs.recipe import Recipe
@@ -53,6 +54,9 @@ def read_record(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     record = read_json(path)
+    expected = {"version", "group" if path.name == IDENTITY else "settings"}
+    if not isinstance(record, dict) or not expected <= record.keys():
+        raise UserError(f"{path} was not written by scadapter. Give another --out.")
     check_version(record, RUN_VERSION if path.name == IDENTITY else RECORD_VERSION, path)
     return record
 

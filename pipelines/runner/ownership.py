@@ -37,7 +37,8 @@ def style_files(stage: str, style: str = _STYLE) -> str:
 # These tell of the work, and are none.
 _RECORDS = (
     r"settings\.json|error\.txt|withheld\.json|trained-on\.txt|metrics\.csv|progress/[\w-]+\.json"
-    rf"|(source-\d+/)?(added-\d+/)?plan\.(json|parquet)|(.*/)?{re.escape(PARTIAL)}.*"
+    rf"|(source-\d+/)?(added-\d+/)?(plan\.(json|parquet)|files\.csv)"
+    rf"|(.*/)?{re.escape(PARTIAL)}.*"
 )
 _CURATED = _shard_files(_SOURCE_SHARD) + r"|shards\.json|skipped\.csv|copies\.(npy|jpg)|hashes\.npy"
 _WORK = {

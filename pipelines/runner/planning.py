@@ -33,7 +33,7 @@ class Stage:
         return find_dependence(recipe, key).reaches(self.name)
 
 
-_DIFFUSION = ("backbone", "vae", "clip")
+_DIFFUSION = ("backbone", "backbone_configs", "vae", "clip")
 _CONTROLS = ("canny", "tile", "grey")
 _SAMPLING = (*_DIFFUSION, *_CONTROLS)
 _STYLIZING = (*_SAMPLING, "encoder")

@@ -14,7 +14,7 @@ from scadapter.configs.recipe import Recipe
 from scadapter.configs.sources import CurateConfig
 from scadapter.data.imaging.images import walk_files
 from scadapter.data.seeds import derive_seed
-from scadapter.data.sources.folder import source_files
+from scadapter.data.sources.folder import other_caption_files, source_files
 from scadapter.data.sources.key_list import read_keys
 from scadapter.data.storage.files import write_bytes
 from scadapter.data.storage.remote import file_sha256
@@ -128,9 +128,11 @@ def _read_source(settings: CurateConfig) -> str | None:
     if not local_path(settings.location):
         return None
     try:
-        return _digest(map(Path, find_source(settings).files), source_files)
+        paths = list(map(Path, find_source(settings).files))
     except UserError:
         return None
+    more = _digest(filter(Path.is_dir, paths), other_caption_files)
+    return " + ".join(filter(None, [_digest(paths, source_files), more])) or None
 
 
 def _triplets_signature(location: str) -> str | None:

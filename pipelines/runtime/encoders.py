@@ -9,7 +9,8 @@ from torch import Tensor
 from scadapter.configs.errors import UserError
 from scadapter.configs.recipe import Recipe
 from scadapter.data.datasets.reader import Tensors
-from scadapter.models.diffusion.backbone import encode_moments, load_vae
+from scadapter.models.diffusion.backbone import encode_moments
+from scadapter.models.diffusion.pretrained import load_vae
 from scadapter.models.scadapter.clip import Clip, ClipFeatures
 from scadapter.models.scadapter.loading import load_clip
 

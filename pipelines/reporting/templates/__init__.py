@@ -1,6 +1,7 @@
 """The model card and the report."""
 
 import base64
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,17 @@ def figure(value: float | None) -> str:
 
 def interval(bounds: Sequence[float] | None) -> str:
     return " to ".join(map(figure, bounds or ()))
+
+
+def code(text: str) -> str:
+    """Any text as Markdown's inline code, which also fits into a table's cell."""
+    text = " ".join(text.split()).replace("|", "\\|")
+    return f"{fence(text)} {text} {fence(text)}" if "`" in text else f"`{text}`"
+
+
+def fence(text: str) -> str:
+    """More backticks than `text` has in a row, and at least three."""
+    return "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
 
 
 def at_chance(score: dict[str, Any]) -> bool:
@@ -36,6 +48,6 @@ def render_template(name: str, /, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"figure": figure, "interval": interval}
+    environment.filters |= {"figure": figure, "interval": interval, "code": code, "fence": fence}
     environment.tests["at_chance"] = at_chance
     return environment.get_template(name).render(values)

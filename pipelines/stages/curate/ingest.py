@@ -1,6 +1,7 @@
 """How `curate` and `pairs` turn their sources into resized, shuffled shards and a held-out one."""
 
 import contextlib
+import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -71,7 +72,9 @@ def finish(context: Context) -> dict[str, Any]:
     if reasons:
         (reason, times), listing = reasons.most_common(1)[0], context.folder / "skipped.csv"
         log.info("Skipped %d images (%d: %s). See %s.", reasons.total(), times, reason, listing)
+    captioned = _account_for_files(context, plans)
     return {
+        "captioned": captioned,
         "images": shards.count(TRAIN),
         "held_out": settings.held_out,
         "shards": len(names),
@@ -80,6 +83,21 @@ def finish(context: Context) -> dict[str, Any]:
         },
         "skipped": dict(reasons),
     }
+
+
+def _account_for_files(context: Context, plans: list[ShardPlan]) -> int:
+    """Say how many images have a caption, which it returns, and how many files were left."""
+    shards, counts = context.shards(), Counter[bool]()
+    counts.update(
+        bool(meta["caption"]) for _, meta in shards.scan([HELD_OUT, *shards.listed(TRAIN)])
+    )
+    log.info("%d images, of which %d have a caption.", counts.total(), counts[True])
+    for listing in {plan.number: plan.files for plan in plans if plan.files.exists()}.values():
+        with listing.open(newline="") as file:
+            left = [name for name, role in csv.reader(file) if role.startswith("left")]
+        if left:
+            log.info("Left %d other files, such as %s. %s says why.", len(left), left[0], listing)
+    return counts[True]
 
 
 def _return_held_out(shards: Shards, plans: list[ShardPlan]) -> None:

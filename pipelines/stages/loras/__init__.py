@@ -6,7 +6,6 @@ Each style gets a folder with `style.json`, and where it has them, its LoRA and 
 import contextlib
 import functools
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,6 +26,7 @@ from scadapter.models.diffusion.backbone import Backbone
 from scadapter.models.diffusion.sampling import sample, seeded
 from scadapter.models.layers.palette import mean_palette
 from scadapter.models.loading import hub
+from scadapter.models.loading.lora_files import copy_lora
 from scadapter.pipelines.runtime import stopping
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.embedding import Embedder
@@ -78,7 +78,7 @@ def _prepare_style(
         origin = style.renderer_name
     elif style.lora:
         origin = "loaded"
-        shutil.copyfile(hub.locate_file(style.lora), folder / LORA)
+        copy_lora(hub.locate_file(style.lora), folder / LORA)
     elif not examples or (style.keywords and len(examples) < least):
         origin = "prompt"
         if style.keywords:
@@ -94,6 +94,8 @@ def _prepare_style(
     elif style.uses_lora:
         images = _draw_samples(context, name, backbone(), folder / LORA)
     if style.uses_lora:
+        if remark := backbone().describe_cut(style.prompt):
+            log.warning("%s: %s", name, remark)
         record["direction"] = style_direction(context, style, examples, embedder).tolist()
         record["palette"] = mean_palette(map(to_tensor, images)).tolist()
         record |= {} if style.prompt else {"trigger": prompt}

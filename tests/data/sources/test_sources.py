@@ -137,8 +137,8 @@ def test_retry_after_is_honoured_within_a_bound(server, monkeypatch):
         429, b"", {"Retry-After": next(answers, "1")}
     )
     with pytest.raises(BadSampleError, match="HTTP 429"):
-        Downloader(DownloadConfig(retries=3)).get(f"{server.url}/a")
-    assert (waits, server.hits["/a"]) == ([7, 120, 1], 4)
+        Downloader(DownloadConfig(retries=3, outage_minutes=0)).get(f"{server.url}/a")
+    assert (sum(waits), server.hits["/a"]) == (7 + 120 + 1, 4)
 
 
 def test_a_url_is_never_a_local_file(tmp_path):

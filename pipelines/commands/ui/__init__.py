@@ -1,0 +1,1 @@
+"""`scadapter ui`: the command `stylize` behind a page on this machine."""
