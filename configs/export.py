@@ -80,8 +80,8 @@ def read_config(folder: Path) -> ExportConfig:
         raise UserError(f"{folder / CONFIG} is not the config of a scadapter export.") from None
     if version not in range(1, VERSION + 1):
         raise UserError(
-            f"{folder} has format version {version!s:.20}, and this scadapter reads up to {VERSION}. "
-            "Upgrade scadapter."
+            f"{folder} has format version {version!s:.20}, and this scadapter reads up to "
+            f"{VERSION}. Upgrade scadapter."
         )
     return validate(ExportConfig, document | {"version": VERSION})
 

@@ -3,34 +3,27 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
+from collections import namedtuple
 
 import pytest
 
-from tests.support.runs import wait_for
+Served = namedtuple("Served", "process address")
 
 
 @contextlib.contextmanager
-def served(export, **variables):
-    """Yields the process and its port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def served(export, port=0, **variables):
     command = [sys.executable, "-m", "scadapter", "ui", f"--adapter={export}", f"--port={port}"]
-    process = subprocess.Popen(command, env=os.environ | variables)
-
-    def answers():
-        assert process.poll() is None
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        wait_for(answers, pause=0.2)
-        yield process, port
-    finally:
-        process.terminate()
-        process.wait()
+    with subprocess.Popen(
+        command, env=os.environ | variables, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield Served(
+                process, next(line for line in process.stderr if "page is at" in line).split()[-1]
+            )
+        finally:
+            process.terminate()
 
 
 @contextlib.contextmanager
@@ -48,14 +41,14 @@ def blank_page():
 
 
 @contextlib.contextmanager
-def opened(port):
+def opened(address):
     """Yields the page, and a list of all that it asked other hosts for, and was refused."""
-    home, elsewhere = f"http://127.0.0.1:{port}/", []
+    home, elsewhere = address.partition("#")[0], []
     with blank_page() as page:
         page.route(
-            lambda url: not url.startswith(home),
+            lambda url: not url.startswith((home, "blob:")),
             lambda route: (elsewhere.append(route.request.url), route.abort()),
         )
-        page.goto(home)
-        page.get_by_role("button", name="Stylize").wait_for()
+        page.goto(address)
+        page.get_by_role("button", name="Example 4").wait_for()
         yield page, elsewhere
