@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from scadapter.configs.dependence import STAGES
 from scadapter.configs.documents import find_document, read_document, validate
@@ -61,12 +61,22 @@ Line = Annotated[str, Field(pattern=r"^[^\r\n]+$"), AfterValidator(_without_secr
 def _words(given: Any) -> Any:
     """A list is taken as it is, text as a shell splits it, and a mapping as long options."""
     if isinstance(given, dict):
-        options = {name: value for name, value in given.items() if value is not False}
-        return [f"--{k}" if v is None or v is True else f"--{k}={v}" for k, v in options.items()]
+        options = {name: value for name, value in given.items() if value not in (False, "false")}
+        return [f"--{k}" if v in (None, True, "true") else f"--{k}={v}" for k, v in options.items()]
     return shlex.split(given) if isinstance(given, str) else given or ()
 
 
 Words = Annotated[tuple[Line, ...], BeforeValidator(_words)]
+
+
+def _option(given: Any) -> str | bool | None:
+    """Done by hand, since a union would show the value, which may be a secret."""
+    if isinstance(given, bool) or given is None or given in ("true", "false"):
+        return given if given is None else given in (True, "true")
+    return TypeAdapter(Line).validate_python(str(given))
+
+
+Option = Annotated[str | bool | None, BeforeValidator(_option)]
 
 
 class ResourcesConfig(BaseConfig):
@@ -89,7 +99,7 @@ class ResourcesConfig(BaseConfig):
         Annotated[str, AfterValidator(_variable)], Annotated[str, AfterValidator(_without_secret)]
     ] = {}
     # `true` gives an option without a value, and `false` takes one of ours away.
-    sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], StrictBool | Line | None] = {}
+    sbatch: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], Option] = {}
     srun: Words = ()  # Further options.
     launcher: Words = ()  # Before the interpreter.
     python: Line | None = (

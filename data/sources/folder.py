@@ -164,7 +164,7 @@ def _read_metadata(
         return _comparable(posixpath.join(posixpath.dirname(table), str(name or "")))
 
     for row in _table_rows(tree, table, images):
-        name, fields = within(row["file_name"]), _fields(row)
+        name, fields = within(row.get("file_name")), _fields(row)
         if described.setdefault(name, fields) != fields:
             raise UserError(f"{folder / table} describes {name} twice, differently. Keep one row.")
         others = (one for key, one in row.items() if key not in ("file_name", *fields))

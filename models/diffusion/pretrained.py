@@ -102,7 +102,8 @@ def _from_single_file(kind: Any, file: Path, configs: Path, **options: Any) -> A
                 str(file), config=str(configs), local_files_only=True, **options
             )
     except (SingleFileComponentError, ValueError, KeyError, RuntimeError) as error:
-        raise UserError(f"{wrong}: {str(error).strip().splitlines()[0]:.200} {cure}") from None
+        cause = "it lacks some tensors." if "meta tensor" in str(error) else str(error).strip()
+        raise UserError(f"{wrong}: {cause.splitlines()[0]:.200} {cure}") from None
     for part in getattr(loaded, "components", {"": loaded}).values():
         weights = part.named_parameters() if isinstance(part, torch.nn.Module) else ()
         if absent := next((name for name, weight in weights if weight.is_meta), None):

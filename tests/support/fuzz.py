@@ -3,7 +3,6 @@
 Each input must end in a result or a short error. Anything else ends the program with a traceback.
 """
 
-import contextlib
 import faulthandler
 import io
 import json
@@ -18,7 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scadapter.configs.errors import explain
+from scadapter.configs.errors import UserError, explain
 from scadapter.configs.export import ExportConfig, read_config
 from scadapter.configs.loading import dump_recipe, load_recipe
 from scadapter.configs.sources import CurateConfig, DownloadConfig
@@ -182,9 +181,11 @@ def tars(folder):
                 tar.addfile(info, io.BytesIO(members[name]))
         data = buffer.getvalue().rstrip(b"\0") + bytes(1536)
         (folder / "a.tar").write_bytes(rng.choice([data, damage_bytes(data, rng)]))
-        for entry in mirror_entries(str(folder / "a.tar"), 0, DownloadConfig()):
-            with contextlib.suppress(BadSampleError):
+        for entry in list(mirror_entries(str(folder / "a.tar"), 0, DownloadConfig())):
+            try:
                 entry.fetch()
+            except BadSampleError as error:  # It would be listed in skipped.csv.
+                raise UserError(str(error)) from None
 
     return attempt
 

@@ -102,7 +102,7 @@ def _options(pipe: SCAdapterPipeline, form: Form) -> TransferOptions:
     """They are added one by one, so that the one at fault is known."""
     options = TransferOptions()
     for field, kind in _OPTIONS.items():
-        if not (text := form.texts.get(field, "").strip()):
+        if (text := form.texts.get(field, "").strip()) in ("", "default"):
             continue
         try:
             value = kind(text)

@@ -102,7 +102,7 @@ def test_a_single_file_is_taken_at_its_word_and_refused_if_it_lacks_a_tensor(che
     assert load_backbone(models).noise_schedule.config.prediction_type == "v_prediction"
     del checkpoint["model.diffusion_model.middle_block.1.proj_in.weight"]
     save_file(checkpoint, tmp_path / "b.safetensors")
-    with pytest.raises(UserError, match=r"mid_block\.attentions\.0\.proj_in"):
+    with pytest.raises(UserError, match="it lacks"):
         load_backbone(models.model_copy(update={"backbone": str(tmp_path / "b.safetensors")}))
 
 
@@ -162,7 +162,7 @@ def test_the_short_install_is_enough_to_stylize(smoke, stydiff, tmp_path):
     assert not absent & {one.name for one in site.iterdir()}
     picture().save(tmp_path / "a.png")
     script = (
-        f"import sys; sys.path[:0] = {[str(site), str(ROOT)]}; from scadapter.cli import main; "
+        f"import sys; sys.path[:0] = {[str(ROOT), str(site)]}; from scadapter.cli import main; "
     )
     script += "sys.exit(any([main([*sys.argv[3:], '--adapter', one]) for one in sys.argv[1:3]]))"
     pictures = [

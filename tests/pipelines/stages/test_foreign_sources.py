@@ -163,10 +163,11 @@ def test_no_part_of_a_url_that_may_be_a_secret_is_stored(server, tmp_path):
     )
     rows = [("url", "caption", "source")]
     for number, ending in enumerate(endings):
-        route = lambda request, n=number: (
-            asked.append(request.path),
-            request.reply(200, IMAGES[n]),
-        )  # noqa: E731
+
+        def route(request, content=IMAGES[number]):
+            asked.append(request.path)
+            request.reply(200, content)
+
         server.routes[f"/{number}{ending * ending.startswith(';')}"] = route
         rows.append(
             (f"{server.url}/{number}{ending}", "a", "https://me:hunter2@example.org/?k=hunter2")
