@@ -158,7 +158,7 @@ def _read_metadata(
 ) -> dict[str, TableRow]:
     """The fields of each image that the table names. It corrects the `roles` by what it finds."""
     described: dict[str, TableRow] = {}
-    folder, mentioned = tree.path, {}
+    folder, mentioned = tree.path, dict[str, str]()
 
     def within(name: object) -> str:
         return _comparable(posixpath.join(posixpath.dirname(table), str(name or "")))
@@ -166,7 +166,9 @@ def _read_metadata(
     for row in _table_rows(tree, table, images):
         name, fields = within(row.get("file_name")), _fields(row)
         if described.setdefault(name, fields) != fields:
-            raise UserError(f"{folder / table} describes {name} twice, differently. Keep one row.")
+            raise UserError(
+                f"{folder / table} describes {name:.200} twice, differently. Keep one row."
+            )
         others = (one for key, one in row.items() if key not in ("file_name", *fields))
         mentioned |= {
             within(one): name for one in others if isinstance(one, str) and is_image_name(one)
@@ -180,7 +182,7 @@ def _read_metadata(
     strays = sorted(described.keys() - images.keys())
     if strays and len(strays) == len(described):
         raise UserError(
-            f"No row of {folder / table} names an image that is there (such as {strays[0]}). "
+            f"No row of {folder / table} names an image that is there (such as {strays[0]:.200}). "
             "file_name is the path from the table's own folder, with its suffix."
         )
     if strays:

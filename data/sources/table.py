@@ -112,7 +112,9 @@ def _passes(batch: pa.Table, settings: CurateConfig, file: str) -> pa.ChunkedArr
         try:
             sides = [_pixels(batch[name]) for name in ("width", "height")]
         except pa.ArrowInvalid as error:
-            raise UserError(f"{file}: width and height should be whole numbers. {error}") from None
+            raise UserError(
+                f"{file}: width and height should be whole numbers. {error!s:.200}"
+            ) from None
         short = pc.min_element_wise(*sides, skip_nulls=False)
         fits = pc.and_(
             pc.greater_equal(short, settings.min_side),
