@@ -66,7 +66,7 @@ def branch(recipe: Recipe, origin: Path, run: Path, only: Collection[Stage] | No
         if only is None and not (run / RUN_CONFIG).exists():
             log.warning("No work of %s fits this recipe.", origin)
         return
-    with lock(run, "run"):
+    with lock(run, "branch", wait=True):  # The parts of an array start at the same moment.
         mark_as_run(run, version=read_record(origin / IDENTITY)["version"])
         for status in reusable:
             if not (run / status.stage.name).exists():

@@ -13,7 +13,6 @@ from scadapter.pipelines.runner.results import find_lost
 from scadapter.pipelines.runner.stage_status import StageStatus
 from scadapter.pipelines.runtime.run_files import (
     MANIFEST,
-    TRAINED,
     additions_key,
     list_checkpoints,
 )
@@ -109,7 +108,7 @@ def _why_not_other_steps(status: StageStatus, recipe: Recipe) -> str | None:
     saved, steps = list_checkpoints(adapter), recipe.adapter.steps
     if recipe.adapter.rate_depends_on_steps:
         return f"the rates of adapter.lr_schedule={recipe.adapter.lr_schedule} depend on it"
-    if not saved and (adapter / TRAINED).exists():
+    if not saved and (adapter / MANIFEST).exists():
         return (
             "the checkpoints are gone, so it would train from step 0. adapter.init takes an export"
         )

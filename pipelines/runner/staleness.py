@@ -147,10 +147,11 @@ def _source_inputs(
 def _mark_freed(statuses: list[StageStatus], examined: Collection[Stage] | None) -> None:
     """A stage that a command names as its last is made again all the same."""
     last = next((one for one in reversed(statuses) if one.stage in (examined or ())), None)
-    for number, status in reversed(list(enumerate(statuses))):
-        is_gone = status.lost or (status.state == "new" and not (status.folder / SETTINGS).exists())
+    for number, status in reversed(list(enumerate(statuses[:-2]))):  # The last two are the results.
+        is_deleted = status.state == "new" and not (status.folder / SETTINGS).exists()
+        is_gone = status.lost or (is_deleted and status.stage.name in _BULKY)
         readers = statuses[number + 1 :]
         readers = readers[:2] if status.stage.name == "encode" else readers
         is_idle = all(reader.is_done for reader in readers) and status is not last
-        if is_gone and is_idle and status.stage.name in _BULKY and not status.folder.is_symlink():
+        if is_gone and is_idle and not status.folder.is_symlink():
             status.state = "freed"
