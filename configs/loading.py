@@ -148,7 +148,9 @@ def parse_override(override: str) -> dict[str, Any]:
     if os.path.exists(text):  # noqa: PTH110 - it takes any text
         pass  # A path that exists is a path, whatever it looks like.
     elif re.match(r"(\[.*)?{\s*[\"']?[\w-]+[\"']?\s*:", text) and text.endswith(("}", "]")):
-        spaced = re.sub(r"([{,]\s*[\w-]+):(?![ /]/?)", r"\1: ", text)  # Hydra leaves the space out.
+        # Hydra leaves out the space after a key. Quoted text stays as it is.
+        key_or_text = r"""\"[^"]*"|'[^']*'|([{,]\s*[\w-]+:)(?! |//)"""
+        spaced = re.sub(key_or_text, lambda match: match[0] + " " * bool(match[1]), text)
         value = parse_yaml(spaced, f"The value of {key:.200}")
     elif text.startswith("[") and text.endswith("]"):
         value = [item.strip(" '\"") for item in text[1:-1].split(",") if item.strip()]

@@ -93,3 +93,10 @@ def test_long_names_steps_and_prompts(smoke, tmp_path):
     assert (exit_code, "red sails" in output.partition("is cut:")[2]) == (0, True)
     (result,) = (tmp_path / "out").iterdir()
     assert Image.open(result).size == (32, 32)
+
+
+def test_a_mapping_keeps_its_quoted_text_and_its_paths():
+    style = load_recipe("smoke", ['styles.x={prompt:"oil, red:1.2",lora:/a.safetensors}']).styles[
+        "x"
+    ]
+    assert (style.prompt, style.lora) == ("oil, red:1.2", "/a.safetensors")

@@ -12,6 +12,7 @@ from scadapter.data.imaging.images import BadSampleError
 from scadapter.data.sources.entries import Entry, key_number, key_text, under_our_names
 
 SUFFIXES = (".parquet", ".arrow")
+IMAGE_COLUMNS = ("image", "jpg", "png", "webp")
 _BATCH = 64
 
 
@@ -24,7 +25,7 @@ def image_column(schema: pa.Schema) -> str | None:
         return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
     names = [field.name for field in schema if holds_bytes(field.type)]
-    return min(names, key=lambda name: name.lower() not in ("image", "jpg"), default=None)
+    return min(names, key=lambda name: name.lower() not in IMAGE_COLUMNS, default=None)
 
 
 def embedded_entries(stream: IO[bytes], url: str, number: int) -> Iterator[Entry]:
@@ -36,7 +37,10 @@ def embedded_entries(stream: IO[bytes], url: str, number: int) -> Iterator[Entry
         key = key_text(key_number(f"{number}/{row_number}"))
         plain = {key: value for key, value in row.items() if isinstance(value, str | int | list)}
         yield Entry(
-            key, f"{name}/{row_number}", under_our_names(plain), functools.partial(_given, content)
+            key,
+            f"{name}/{row_number}",
+            {"caption": plain.get("txt")} | under_our_names(plain),
+            functools.partial(_given, content),
         )
 
 

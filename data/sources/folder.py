@@ -1,5 +1,6 @@
 """A folder or zip of images, with captions beside them or in a table, or without any."""
 
+import contextlib
 import functools
 import io
 import json
@@ -8,7 +9,7 @@ import os
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,14 @@ lazy import pyarrow.parquet as pq
 
 from scadapter.configs.errors import UserError
 from scadapter.data.imaging.images import BadSampleError, is_image_name, walk_files
-from scadapter.data.sources.entries import CREDITS, Entry, key_number, key_text, under_our_names
+from scadapter.data.sources.entries import (
+    CREDITS,
+    Entry,
+    first_caption,
+    key_number,
+    key_text,
+    under_our_names,
+)
 from scadapter.data.sources.file_tree import FileTree
 from scadapter.data.sources.side_files import (
     CAPTION,
@@ -102,19 +110,23 @@ def _read_text(tree: FileTree, name: str) -> str:
 
 
 def _read_json(tree: FileTree, name: str) -> Any:
-    try:
-        return json.loads(_read_text(tree, name))
-    except ValueError, RecursionError:
-        raise UserError(
-            f"{tree.path / name} is not valid JSON. Mend it, or take it away."
-        ) from None
+    """None if it is not JSON. Many tools leave such files, and files.csv says what gave nothing."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(_read(tree, name))
+    return None
 
 
 def _read_caption(tree: FileTree, name: str) -> TableRow:
     if not name.lower().endswith(".json"):
         return {"caption": _read_text(tree, name).replace("\r\n", "\n")}
     document = _read_json(tree, name)
-    return _fields(under_our_names(document)) if isinstance(document, dict) else {}
+    row = under_our_names(document) if isinstance(document, dict) else {}
+    return _fields(row) if _has_text(row) else {}
+
+
+def _has_text(row: TableRow) -> bool:
+    """ComfyUI's `prompt`, for one, is a graph."""
+    return "caption" in row and isinstance(first_caption(row["caption"]), str)
 
 
 def _fields(row: TableRow) -> TableRow:
@@ -124,6 +136,26 @@ def _fields(row: TableRow) -> TableRow:
 def _comparable(name: str) -> str:
     """Windows writes backslashes, and macOS decomposes accents."""
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
+
+
+def _finder(folder: str, images: Iterable[str]) -> Callable[[str], str]:
+    """From a path on another disk to the one image in `folder` whose path ends most like it."""
+    ends = defaultdict(set)
+    for name in (
+        one.removeprefix(f"{folder}/")
+        for one in images
+        if not folder or one.startswith(f"{folder}/")
+    ):
+        for parts in (name.split("/"), stem_of(name).split("/")):
+            for start in range(len(parts)):
+                ends[tuple(parts[start:])].add(name)
+
+    def find(path: str) -> str:
+        parts = _comparable(path).split("/")
+        matches = next(filter(None, (ends.get(tuple(parts[n:])) for n in range(len(parts)))), set())
+        return min(matches) if len(matches) == 1 else path
+
+    return find
 
 
 def _table_rows(tree: FileTree, table: str, images: dict[str, str]) -> list[TableRow]:
@@ -136,21 +168,16 @@ def _table_rows(tree: FileTree, table: str, images: dict[str, str]) -> list[Tabl
         except pa.ArrowException, OSError:
             raise UserError(f"{location} is not a whole Parquet file. Fetch it again.") from None
     elif isinstance(rows := _read_json(tree, table), dict):  # kohya's: by an image's stem or path.
-        above = len(posixpath.dirname(table)) + ("/" in table)
-        named = {
-            posixpath.basename(key): one[above:] for one in images for key in (one, stem_of(one))
-        }
+        find = _finder(posixpath.dirname(table), images)
         rows = [
-            {"file_name": named.get(posixpath.basename(_comparable(key)), key)} | row
-            for key, row in rows.items()
-            if isinstance(row, dict)
+            {"file_name": find(key)} | row for key, row in rows.items() if isinstance(row, dict)
         ]
     rows = (
         [under_our_names(row) for row in rows if isinstance(row, dict)]
         if isinstance(rows, list)
         else []
     )
-    return [row for row in rows if "file_name" in row and "caption" in row]
+    return [row for row in rows if "file_name" in row and _has_text(row)]
 
 
 def _read_metadata(

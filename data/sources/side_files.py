@@ -12,6 +12,9 @@ _TABLES = re.compile(r"metadata\.(csv|jsonl|parquet|json)|meta_(cap|clean|lat)\w
 _MAPS = r"mask(label)?|cond(label|itioning)?|control|depth|canny|edge|seg|alpha|thumb(nail)?"
 _SIDE_STEM = re.compile(rf"(.+)[._-]({_MAPS})", re.IGNORECASE)
 _SIDE_FOLDER = re.compile(rf"({_MAPS})(s|_?(images|maps?))?", re.IGNORECASE)
+# Any other name is a class, such as vases/ beside masks/, whose numbers mean nothing to each other.
+_MAIN_FOLDER = re.compile(r"(jpeg)?(image|img|photo|original|target)s?|train|\d+_.+", re.IGNORECASE)
+_ANY_FOLDER = re.compile(f"{_SIDE_FOLDER.pattern}|{_MAIN_FOLDER.pattern}", re.IGNORECASE)
 
 
 def stem_of(name: str) -> str:
@@ -29,20 +32,19 @@ def side_images(images: Collection[str]) -> dict[str, str]:
     A name alone does not make one: `mask.jpg` may show a mask. Its picture must be there too.
     """
 
-    def is_set_apart(name: str) -> bool:
-        return any(map(_SIDE_FOLDER.fullmatch, name.split("/")[:-1]))
+    def place(name: str, folders: re.Pattern[str]) -> str:
+        """Its stem, without the `folders` that only say what kind of file it is."""
+        *above, base = stem_of(name).split("/")
+        return "/".join([*(part for part in above if not folders.fullmatch(part)), base])
 
-    by_stem = {stem_of(name): name for name in images}
-    by_base = {
-        posixpath.basename(stem): one for stem, one in by_stem.items() if not is_set_apart(one)
-    }
-    owners = {}
+    by_stem, owners = {stem_of(name): name for name in images}, {}
+    apart = {name for name in images if place(name, _SIDE_FOLDER) != stem_of(name)}
+    by_place = {place(name, _MAIN_FOLDER): name for name in images if name not in apart}
     for name in images:
-        owner, base = side_owner(stem_of(name)), posixpath.basename(stem_of(name))
-        if owner in by_stem:
+        if (owner := side_owner(stem_of(name))) in by_stem:
             owners[name] = by_stem[owner]
-        elif is_set_apart(name) and base in by_base:
-            owners[name] = by_base[base]
+        elif name in apart and (partner := by_place.get(place(name, _ANY_FOLDER))):
+            owners[name] = partner
         elif "/@eaDir/" in f"/{name}":  # A Synology disk's thumbnails.
             owners[name] = name.partition("@eaDir/")[2].partition("/")[0]
     return owners

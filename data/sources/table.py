@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from scadapter.configs.errors import UserError
 from scadapter.configs.sources import CurateConfig, DownloadConfig
 from scadapter.data.sources.download import Downloader
-from scadapter.data.sources.embedded import image_column
+from scadapter.data.sources.embedded import IMAGE_COLUMNS, image_column
 from scadapter.data.sources.entries import (
     CREDITS,
     Entry,
@@ -64,13 +64,22 @@ def table_entries(rows: Iterable[dict[str, Any]], downloader: Downloader) -> Ite
 
 
 def has_images(file: str, settings: DownloadConfig) -> bool:
-    """Whether a Parquet file holds the images themselves, and no URLs."""
+    """Whether a Parquet file holds the images themselves. Its URLs are then only their origin."""
     filesystem, path = open_filesystem(file, settings)
 
     def read() -> Iterator[bool]:
         with filesystem.open(path) as stream, contextlib.suppress(pa.ArrowInvalid):
-            schema = pq.read_schema(stream)
-            yield bool(image_column(schema)) and "url" not in named_columns(schema.names)
+            parquet = pq.ParquetFile(stream)
+            column = image_column(parquet.schema_arrow)
+            if not column or "url" not in named_columns(parquet.schema_arrow.names):
+                yield bool(column)
+                return
+            for batch in itertools.islice(parquet.iter_batches(64, columns=[column]), 1):
+                cells = (
+                    one.get("bytes") if isinstance(one, dict) else one
+                    for one in batch[0].to_pylist()
+                )
+                yield column.lower() in IMAGE_COLUMNS and any(cells)
 
     return any(retrying(file, read, settings))
 

@@ -9,6 +9,7 @@ import torch
 from diffusers import (
     AutoencoderKL,
     ControlNetModel,
+    DDIMScheduler,
     StableDiffusionPipeline,
     StableDiffusionXLPipeline,
 )
@@ -42,10 +43,12 @@ def load_diffusers_pipeline(models: ModelsConfig, dtype: torch.dtype) -> Any:
             return pipeline.from_pretrained(folder, variant=variant, **options)
     pipe, marks = _from_single_file(pipeline, weights, folder, **options), read_names(weights)
     # A single file has no scheduler. Trainers tell of theirs by empty tensors with these names.
-    stated = {"prediction_type": "v_prediction"} if "v_pred" in marks else {}
-    pipe.scheduler.register_to_config(
-        **stated | ({"rescale_betas_zero_snr": True} if "ztsnr" in marks else {})
-    )
+    stated: dict[str, Any] = {"prediction_type": "v_prediction"} if "v_pred" in marks else {}
+    stated |= {"rescale_betas_zero_snr": True} if "ztsnr" in marks else {}
+    if stated:  # A new one, since `from_config` would drop a value that was once a default.
+        pipe.scheduler = DDIMScheduler.from_config(
+            pipe.scheduler.config, clip_sample=False, **stated
+        )
     return pipe
 
 

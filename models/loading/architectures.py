@@ -59,7 +59,9 @@ _SDXL = _SD15 | {UNET: _SDXL_UNET, TEXT_2: _text(1280, 32, "gelu")}
 KNOWN = {
     "stable-diffusion-v1-5/stable-diffusion-v1-5": HubModel(4.3, _SD15),
     "stabilityai/stable-diffusion-xl-base-1.0": HubModel(13.9, _SDXL),
-    "madebyollin/sdxl-vae-fp16-fix": HubModel(0.3, {hub.NETWORK.config: _VAE}),
+    "madebyollin/sdxl-vae-fp16-fix": HubModel(
+        0.3, {hub.NETWORK.config: _VAE | {"force_upcast": False}}
+    ),
     "laion/CLIP-ViT-H-14-laion2B-s32B-b79K": HubModel(
         3.9, _clip(1024, image_size=224, layers=32, width=1280, head_width=80, patch_size=14)
     ),

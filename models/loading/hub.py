@@ -102,8 +102,9 @@ def locate(location: str, layout: FileLayout, download: bool = True) -> Path:
             )
         return folder
     choices = list(map(layout.files, layout.weights))
-    for folder in _snapshots(location, choices, download):
-        if _is_complete(folder, layout):
+    for folder, (config, weights, *_) in _snapshots(location, choices, download):
+        # That choice's own, or a download that was cut off would pass for another variant.
+        if (folder / config).exists() and (folder / weights).exists():
             return folder
     raise UserError(
         f"{location} is not {layout.description}: it has no {layout.config} or "
@@ -120,7 +121,7 @@ def locate_file(location: str, download: bool = True) -> Path:
         pattern = inner[0] if inner else "*.safetensors"
         wanted = [[pattern, "*adapter_config.json"]]  # PEFT keeps a LoRA's settings in that.
         folders = _snapshots(f"{owner}/{repository}{at}{revision}", wanted, download)
-        path = next((one.joinpath(*inner) for one in folders if any(one.glob(pattern))), None)
+        path = next((one.joinpath(*inner) for one, _ in folders if any(one.glob(pattern))), None)
     files = [] if not path else [path] if path.is_file() else sorted(path.glob("*.safetensors"))
     if len(files) != 1 or files[0].suffix != ".safetensors":
         raise UserError(
@@ -131,7 +132,7 @@ def locate_file(location: str, download: bool = True) -> Path:
 
 
 def locate_in(repository: str, file: str, download: bool = True) -> Path:
-    for folder in _snapshots(repository, [[file]], download):
+    for folder, _ in _snapshots(repository, [[file]], download):
         if (folder / file).exists():
             return folder / file
     raise UserError(f"{repository} has no {file}.")
@@ -169,12 +170,16 @@ def check_on_hub(location: str) -> None:
         raise _unavailable(location, error) from None
 
 
-def _snapshots(location: str, choices: list[list[str]], download: bool) -> Iterator[Path]:
-    """The folder with each choice of files: first as the cache has it, and then downloaded."""
+def _snapshots(
+    location: str, choices: list[list[str]], download: bool
+) -> Iterator[tuple[Path, list[str]]]:
+    """The folder for each choice of files: first as the cache has it, and then downloaded."""
     for offline in (True, False):
         if not offline and not download:
             raise UserError(f"{location} is not in the cache. Run `scadapter prefetch`.")
-        yield from filter(None, (_snapshot(location, files, offline) for files in choices))
+        for files in choices:
+            if folder := _snapshot(location, files, offline):
+                yield folder, files
 
 
 def _snapshot(location: str, patterns: list[str], offline: bool) -> Path | None:

@@ -4,6 +4,7 @@ Every tensor and every setting must find a use, or the file is refused. A LoRA t
 part draws plausible pictures in the wrong style, which nobody would notice.
 """
 
+import functools
 import json
 import math
 import re
@@ -140,7 +141,11 @@ def _change(
             scale = (
                 alpha.item() / rank if alpha is not None else _stated_scale(layer, rank, settings)
             )
-        change = LowRank(down.flatten(1), up.flatten(1) * scale)
+        change = (
+            _full_rank(down * scale)
+            if up is None
+            else LowRank(down.flatten(1), up.flatten(1) * scale)
+        )
         fits = (len(change.up), change.down.shape[1]) == weight.flatten(1).shape
         if not fits or change.up.shape[1] != len(change.down) or not len(change.down):
             raise _UnusableError(f"{layer} has another size, so it was made for another backbone")
@@ -168,21 +173,21 @@ def _change(
     return change
 
 
-def _factors(parts: dict[str, Tensor]) -> tuple[Tensor, Tensor, int]:
-    """Down, up, and the rank by which alpha is divided, which is 0 if there is none."""
+def _factors(parts: dict[str, Tensor]) -> tuple[Tensor, Tensor | None, int]:
+    """Down and up, or the whole change and None; and the rank that divides alpha, or 0."""
     if "hada_w1_a" in parts:  # LoHa: the product, element by element, of two low-rank changes.
         rank = len(parts["hada_w1_b"])
         first, second = (_product(parts, f"hada_w{n}", f"hada_t{n}") for n in (1, 2))
-        return *_full_rank(first * second), rank
+        return first * second, None, rank
     if any(name.startswith("lokr_") for name in parts):  # LoKr: a Kronecker product.
         rank = next((len(parts[b]) for b in ("lokr_w2_b", "lokr_w1_b") if b in parts), 0)
         first, second = (
             parts.pop(name) if name in parts else _product(parts, name, name.replace("_w", "_t"))
             for name in ("lokr_w1", "lokr_w2")
         )
-        return *_full_rank(torch.kron(first.contiguous(), second.flatten(1).contiguous())), rank
+        return torch.kron(first.contiguous(), second.flatten(1).contiguous()), None, rank
     if "diff" in parts:
-        return *_full_rank(parts.pop("diff")), 0
+        return parts.pop("diff"), None, 0
     down, up = parts.pop("down"), parts.pop("up")
     if (core := parts.pop("mid", None)) is not None:  # Tucker's form of a convolution.
         down = torch.einsum("ij...,jc->ic...", core, down.flatten(1))
@@ -196,12 +201,18 @@ def _product(parts: dict[str, Tensor], name: str, core: str) -> Tensor:
     return a @ b.flatten(1)
 
 
+@functools.lru_cache(16)
+def _identity(size: int) -> Tensor:
+    """All layers of one size share it."""
+    return torch.eye(size)
+
+
 def _full_rank(change: Tensor) -> LowRank:
     """The identity goes on the smaller side."""
     outputs, inputs = change.flatten(1).shape
     if outputs <= inputs:
-        return LowRank(change.flatten(1), torch.eye(outputs))
-    return LowRank(torch.eye(inputs), change.flatten(1))
+        return LowRank(change.flatten(1), _identity(outputs))
+    return LowRank(_identity(inputs), change.flatten(1))
 
 
 def _with_magnitude(change: LowRank, magnitude: Tensor, axis: int, weight: Tensor) -> LowRank:

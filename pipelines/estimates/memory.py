@@ -69,6 +69,10 @@ class _StorageCounter(TorchDispatchMode):
         return peak
 
 
+def _unchanged(network: torch.nn.Module, *_: Any, **__: Any) -> torch.nn.Module:
+    return network
+
+
 def with_trainer(recipe: Recipe, **settings: Any) -> Recipe:
     return recipe.model_copy(update={"trainer": recipe.trainer.model_copy(update=settings)})
 
@@ -84,8 +88,8 @@ def estimate_memory(recipe: Recipe) -> MemoryPeaks | None:
         torch.random.fork_rng(devices=[]),
         FakeTensorMode(allow_non_fake_inputs=True),
         _StorageCounter() as counter,
-        # Fake parameters cannot be moved, and they are where they should be.
-        patch.object(torch.nn.Module, "to", lambda network, *_, **__: network),
+        # Fake parameters cannot be moved or cast, and they are built as they should be.
+        patch.multiple(torch.nn.Module, **dict.fromkeys(("to", "float", "half"), _unchanged)),
     ):
         module = rehearsal(context)
         # AdamW's moments, the average, and the gradients of an earlier pass.

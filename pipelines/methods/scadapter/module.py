@@ -57,16 +57,16 @@ def read_extractors(context: Context) -> Extractors:
     return Extractors(source=context.recipe.extractor.content, **weights)
 
 
-def _blank_extractors(recipe: Recipe) -> Extractors:
+def _blank_extractors(recipe: Recipe, patch_width: int) -> Extractors:
     embedding, vision = clip_architecture(recipe.models.location("clip"))
-    projector, count = (
-        torch.ones(vision.get("width", embedding), embedding),
-        recipe.extractor.patch_statistics,
-    )
-    basis = torch.zeros(2, count) if count else None
-    return Extractors(
-        projector / len(projector), torch.zeros_like(projector), recipe.extractor.content, basis
-    )
+    width, count = vision.get("width", embedding), recipe.extractor.patch_statistics
+    projector = torch.full((width, embedding), 1 / width)
+    basis = torch.zeros(patch_width + 1, count) if count else None
+    return Extractors(projector, torch.zeros_like(projector), recipe.extractor.content, basis)
+
+
+def _is_live(context: Context) -> bool:
+    return context.has_weights and context.recipe.adapter.features == "live"
 
 
 def _control_reader(context: Context) -> ControlReader:
@@ -86,10 +86,17 @@ class SCAdapterModule(MethodModule):
         if not context.has_weights:
             cold = recipe.adapter.model_copy(update={"init": None})
             recipe = recipe.model_copy(update={"adapter": cold})
-        extractors = read_extractors(context) if has_data else _blank_extractors(recipe)
+        encoders = FrozenEncoders(recipe, backbone.device)
+        if has_data:
+            extractors = read_extractors(context)
+        else:
+            takes_patches = _is_live(context) and encoders.has_patches
+            extractors = _blank_extractors(
+                recipe, encoders.clip.patch_width if takes_patches else 1
+            )
         adapter, extractors = self.build_networks(recipe, backbone.unet, extractors)
         super().__init__(context, backbone, adapter)
-        self.encoders = FrozenEncoders(recipe, backbone.device)
+        self.encoders = encoders
         extractors = extractors.to(backbone.device)
         self.objective = SCAdapterObjective(backbone, extractors, self.settings.consistency_weight)
         if has_data:
@@ -172,6 +179,8 @@ class SCAdapterModule(MethodModule):
         latents = LatentShape(*self.backbone.latent_shape)
         features = {"colour": torch.ones(size, width), "grey": torch.ones(size, width)}
         features["patches"] = torch.zeros(size, 1)
+        if _is_live(self.context):
+            features = {"pixels": torch.rand(size, 3, side, side)}
         draws = latents.blank(size, side)
         target = features | {"frame": draws["frame"], "moments": draws["noise"].repeat(1, 2, 1, 1)}
         draws |= dict.fromkeys(("drop_content", "drop_style"), torch.zeros(size, dtype=torch.bool))

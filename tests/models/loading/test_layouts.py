@@ -97,9 +97,13 @@ def test_a_single_file_trains_and_draws_as_its_folder_does(checkpoint, smoke, tm
 
 def test_a_single_file_is_taken_at_its_word_and_refused_if_it_lacks_a_tensor(checkpoint, tmp_path):
     file = tmp_path / "a.safetensors"
-    models = ModelsConfig(backbone=str(file), backbone_configs=TINY)
-    save_file(checkpoint | {"v_pred": torch.zeros(0)}, file)
-    assert load_backbone(models).noise_schedule.config.prediction_type == "v_prediction"
+    configs = shutil.copytree(local_path(TINY), tmp_path / "configs")
+    oldest = {"_class_name": "PNDMScheduler", "beta_schedule": "scaled_linear"}  # As SD1.5's is.
+    (configs / "scheduler/scheduler_config.json").write_text(json.dumps(oldest))
+    models = ModelsConfig(backbone=str(file), backbone_configs=str(configs))
+    save_file(checkpoint | {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)}, file)
+    schedule = load_backbone(models).noise_schedule
+    assert (schedule.config.prediction_type, schedule.alphas_cumprod[-1]) == ("v_prediction", 0)
     del checkpoint["model.diffusion_model.middle_block.1.proj_in.weight"]
     save_file(checkpoint, tmp_path / "b.safetensors")
     with pytest.raises(UserError, match="it lacks"):

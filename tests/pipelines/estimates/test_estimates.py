@@ -132,3 +132,11 @@ def test_a_small_card_changes_the_passes_and_not_the_result(smoke, untrained):
     )
     assert "2 passes x 2 samples" in output
     assert_same_training(untrained, smoke)
+
+
+def test_a_vae_that_is_widened_in_fp16_has_an_estimate(smoke_xl):
+    half, full = (
+        memory.estimate_memory(load_recipe("smoke-xl", [f"trainer.precision={one}"]))
+        for one in ("fp16", "fp32")
+    )
+    assert 0 < half.training < full.training

@@ -15,6 +15,7 @@ import pytest
 from scadapter.configs.sources import DownloadConfig
 from scadapter.data.imaging.images import BadSampleError
 from scadapter.data.sources.download import Downloader
+from scadapter.data.sources.folder import list_folder
 from scadapter.data.storage.shards import HELD_OUT, TRAIN, Shards
 from tests.support.pictures import encoded, fill_folder, picture
 from tests.support.runs import refused, run
@@ -73,6 +74,12 @@ def pushed(folder):
     return folder
 
 
+def img2datasets_parquet(folder):
+    table = pa.table({"url": ["gone"] * 8, "jpg": IMAGES, "txt": CAPTIONS})
+    pq.write_table(table, fill_folder(folder, 0) / "00000.parquet")
+    return folder
+
+
 def saved_to_disk(folder):
     with pa.ipc.new_stream(
         fill_folder(folder, 0) / "data-00000-of-00001.arrow", embedded().schema
@@ -102,7 +109,15 @@ def unsorted_tar(folder):
             side_files(".caption", str),
             side_files(".json", lambda one: json.dumps({"Prompt": one})),
         ),
-        *(kohyas_table, parquet_metadata, zipped, pushed, saved_to_disk, unsorted_tar),
+        *(
+            kohyas_table,
+            parquet_metadata,
+            zipped,
+            pushed,
+            img2datasets_parquet,
+            saved_to_disk,
+            unsorted_tar,
+        ),
         lambda folder: f"{unsorted_tar(folder).parent}/*.tar",
     ],
 )
@@ -195,3 +210,22 @@ def test_headers_that_drip_meet_the_time_out(server):
     server.routes["/a"] = drip
     with pytest.raises(BadSampleError, match="timed out"):
         Downloader(DownloadConfig(retries=0, timeout=0.5)).get(f"{server.url}/a")
+
+
+def test_equal_names_in_other_folders_and_other_tools_json_mislead_nothing(tmp_path):
+    for name in ("masks", "vases"):
+        fill_folder(tmp_path / name, 2)
+    table = {
+        "/theirs/masks/0.jpg": {"caption": "a mask"},
+        "vases/0": {"caption": "a vase"},
+        "1": {"caption": "?"},
+    }
+    (tmp_path / "meta_cap.json").write_text(json.dumps(table))
+    (tmp_path / "masks/1.json").touch()
+    (tmp_path / "vases/1.json").write_text('{"prompt": {"3": {"class_type": "KSampler"}}}')
+    assert {row["name"]: row.get("caption") for row in list_folder(tmp_path)} == {
+        "masks/0.jpg": "a mask",
+        "masks/1.jpg": None,
+        "vases/0.jpg": "a vase",
+        "vases/1.jpg": None,
+    }
