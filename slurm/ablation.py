@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def submit_ablation(ablation: Ablation, cluster: ClusterConfig, discard_stale: bool) -> None:
     jobs: dict[tuple[Path, str], str] = {}
     ablation.base.claim()
-    for trial, stages in ablation.work():
+    for trial, stages in ablation.with_freed_first():
         log.info("%s:", trial.run)
         trial.link(ablation.base, discard_stale)
         borrowed = [(owner.run, stage.name) for stage, owner in trial.owners.items()]

@@ -8,6 +8,7 @@ import logging
 import socket
 import threading
 import time
+from collections import Counter
 from typing import Any
 
 import requests
@@ -19,7 +20,7 @@ from scadapter.data.storage.failures import NO_CONNECTION, PASSING_FAULTS, TIMED
 from scadapter.data.storage.urls import outage_seconds, pause
 
 log = logging.getLogger(__name__)
-_HOSTS = 10_000
+_LARGE_SHARE = 0.2
 
 
 class _RetryableError(BadSampleError):
@@ -67,8 +68,9 @@ class Downloader:
         self.settings = settings
         self._local = threading.local()
         self._is_closed = False
-        self._arrived: dict[str, str] = {}  # The latest URL that did, by its host, and under "".
-        self._down_since: float | None = None
+        self._arrivals = Counter[str]()  # These three are by host, and under "" for all.
+        self._witnesses: dict[str, str] = {}  # The latest URL that arrived.
+        self._down_since: dict[str, float] = {}
 
     def close(self) -> None:
         """End the waits of all threads."""
@@ -85,27 +87,33 @@ class Downloader:
                 pause(attempt, error.retry_after, self._check_open)
             else:
                 break
-        if len(self._arrived) > _HOSTS:
-            self._arrived = {}
-        self._arrived |= {host: url, "": url}
-        self._down_since = None
+        name = self._watched(host, arrivals=1)
+        self._witnesses |= {name: url, "": url}
+        for one in (name, ""):
+            self._down_since.pop(one, None)
         return content
+
+    def _watched(self, host: str, arrivals: int = 0) -> str:
+        """A host that serves much of the source is watched by itself, and all others under ""."""
+        self._arrivals.update(dict.fromkeys((host, ""), arrivals))
+        is_large = self._arrivals[host] > _LARGE_SHARE * self._arrivals[""]
+        return host if is_large else ""
 
     def _waits_for(self, host: str) -> bool:
         """Whether this is an outage, and a short one so far: even a file that came does not now."""
         if not outage_seconds(self.settings):
             return False
-        if witness := self._arrived.get(host) or self._arrived.get(""):
+        if witness := self._witnesses.get(name := self._watched(host)):
             with contextlib.suppress(requests.RequestException):
                 answer = self._session.head(witness, timeout=self.settings.timeout)
                 if answer.status_code not in PASSING_FAULTS:
                     return False
-        if not (since := self._down_since):
-            since = self._down_since = time.monotonic()
+        now = time.monotonic()
+        if (since := self._down_since.setdefault(name, now)) == now:
             log.warning(
                 "Downloads are failing. Waiting up to %g minutes.", self.settings.outage_minutes
             )
-        return time.monotonic() - since < outage_seconds(self.settings)
+        return now - since < outage_seconds(self.settings)
 
     def _check_open(self) -> None:
         if self._is_closed:

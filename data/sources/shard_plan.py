@@ -26,7 +26,7 @@ from scadapter.data.sources.source import Source, find_source
 from scadapter.data.sources.table import WITH_SECRETS, list_table, table_entries
 from scadapter.data.storage.failures import PASSING_REASONS
 from scadapter.data.storage.files import read_json, write_csv, write_json
-from scadapter.data.storage.shards import Shards, training_shard
+from scadapter.data.storage.shards import TRAIN, Shards, addition_of, source_of, training_shard
 from scadapter.data.storage.urls import Poll
 
 PLAN, ROWS, FILES = "plan.json", "plan.parquet", "files.csv"
@@ -48,6 +48,8 @@ class ShardPlan:
         )
         self.tally: dict[str, int] = saved["rows"]  # What became of a table's rows.
         self._table = pq.ParquetFile(self._rows) if self._rows.exists() else None
+        if self.source.kind != "mirror" and not self._table:
+            raise _lost(self._rows, stage)
         count = self._table.num_row_groups if self._table else len(self.source.files)
         self.names = [training_shard(number, shard, addition) for shard in range(count)]
         if self.source.kind == "folder":  # It may have been moved since.
@@ -156,7 +158,19 @@ def make_plans(stage: Path, settings: CurateConfig, additions: int) -> list[Shar
                 "curate.exclude_words."
             )
         write_json(folder / PLAN, {"version": VERSION, "source": vars(source), "rows": tally})
-    return read_plans(stage, settings, additions)
+    plans = read_plans(stage, settings, additions)
+    if unplanned := set(Shards(stage).listed(TRAIN)).difference(*(plan.names for plan in plans)):
+        raise _lost(
+            plan_folder(stage, source_of(min(unplanned)), addition_of(min(unplanned))) / PLAN, stage
+        )
+    return plans
+
+
+def _lost(path: Path, stage: Path) -> UserError:
+    return UserError(
+        f"{path} is gone, which says what belongs in each shard of {stage.name}. Restore it, or "
+        "start again under another --out."
+    )
 
 
 def list_rows(

@@ -111,6 +111,20 @@ class Ablation:
             (owner, tuple(s for s in owner.stages if s in its)) for owner, its in needed.values()
         ]
 
+    def with_freed_first(self) -> list[tuple[Trial, tuple[Stage, ...]]]:
+        """`work`, after the stages whose files were deleted and that an unfinished run borrows."""
+        wanted: dict[tuple[Path, Stage], Trial] = {}
+        for trial in self.trials:
+            if not trial.has_finished(trial.stages):
+                wanted |= {(owner.run, stage): owner for stage, owner in trial.owners.items()}
+        freed = [
+            (owner, owner.stages[: owner.stages.index(stage) + 1])
+            for (_, stage), owner in wanted.items()
+            if stage_statuses(owner.recipe, owner.run, ())[owner.stages.index(stage)].state
+            == "freed"
+        ]
+        return [*freed, *self.work()]
+
     def describe(self, discard_stale: bool) -> str:
         lines, deletions = [], []
         for trial, stages in self.work():
@@ -125,7 +139,7 @@ class Ablation:
     def jobs(self, discard_stale: bool) -> Iterator[Job]:
         """The jobs of the unfinished runs, so that several commands may share the variants out."""
         self.base.claim()  # It holds the table, even if no variant takes a stage from it.
-        for trial, stages in self.work():
+        for trial, stages in self.with_freed_first():
             trial.link(self.base, discard_stale)
             if not trial.has_finished(stages):
                 log.info("%s:", trial.run)

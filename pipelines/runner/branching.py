@@ -1,6 +1,6 @@
 """Start a run with all of another one's work that still fits.
 
-Files are hard links. They cost no disk, and outlive the other run. They never change under either
+All but small text files are hard links. They cost no disk, and outlive the other run. They never change under either
 run, since a stage replaces a file and does not write into it.
 """
 
@@ -25,7 +25,6 @@ from scadapter.pipelines.runtime.run_files import (
     ERROR,
     IDENTITY,
     MANIFEST,
-    METRICS,
     REPORT,
     RUN_CONFIG,
     SETTINGS,
@@ -99,7 +98,8 @@ def _link_stage(status: StageStatus, run: Path) -> None:
 
 def _link(path: Path, target: Path) -> int:
     """Returns the bytes that it had to copy, as from another file system or another user's file."""
-    if path.name == METRICS:  # The one file that is appended to.
+    is_text = path.suffix in (".json", ".csv", ".md", ".txt") and path.parent.name != "index"
+    if is_text:  # Training appends to one of these, and users edit others in place.
         shutil.copyfile(path, target)
         return 0
     try:

@@ -7,12 +7,13 @@ from typing import Any
 from scadapter.configs.dependence import find_dependence
 from scadapter.configs.keys import matches
 from scadapter.configs.recipe import Recipe
-from scadapter.pipelines.runner.migration import migrate_settings
+from scadapter.pipelines.runner.migration import migrate_settings, read_record
 from scadapter.pipelines.runner.ownership import has_work, own_files, style_files
 from scadapter.pipelines.runner.results import find_lost
 from scadapter.pipelines.runner.stage_status import StageStatus
 from scadapter.pipelines.runtime.run_files import (
     MANIFEST,
+    SETTINGS,
     additions_key,
     list_checkpoints,
 )
@@ -86,7 +87,9 @@ def _outdated_by(key: str, status: StageStatus, old: dict[str, Any], recipe: Rec
     """The pattern of the files that a change outdates. It is empty for none, and None for all."""
     stage = status.stage.name
     if key in map(additions_key, recipe.sources):
-        return "" if stage in _ADDING else None
+        before = read_record(status.folder / SETTINGS)["inputs"].get(key, 0)
+        has_grown = int(status.inputs.get(key, 0)) > int(before)
+        return "" if stage == "pairs" or (has_grown and stage in _ADDING) else None
     dependence = find_dependence(recipe, key)
     if key in status.settings and stage in dependence.revises:
         return ""

@@ -127,7 +127,7 @@ def prepare_folder(
             status.state = "unfinished" if status.outdated else "new"
     for status in statuses:
         # Jobs that come later must not decide again which images it takes.
-        status.begin() if status.is_adding else status.note_sources()
+        status.begin() if status.is_adding else status.note_moves()
     if not (run / RUN_CONFIG).exists() or differs_from_saved(recipe, run):
         save_recipe(recipe, run)
 

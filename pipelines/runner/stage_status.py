@@ -68,11 +68,21 @@ class StageStatus:
             )
         return own_files(self.folder, self.stage.name, self.outdated)
 
-    def note_sources(self) -> None:
-        """Record a move, so that it need not be found out again."""
+    def note_moves(self) -> None:
+        """Record where its inputs are now, so that this need not be found out again."""
         record = read_record(self.folder / SETTINGS)
-        if self.sources and record and self.sources.seen != seen_before(self.stage.name, record):
-            write_json(self.folder / SETTINGS, record | {"sources": self.sources.seen})
+        if not record or self.folder.is_symlink():
+            return
+        paths = {
+            key: value
+            for key, value in self.settings.items()
+            if str(value).startswith("/") and key in record["settings"] and key not in self.changes
+        }
+        noted = record | {"settings": record["settings"] | paths}
+        if self.sources and self.sources.seen != seen_before(self.stage.name, record):
+            noted["sources"] = self.sources.seen
+        if noted != record:
+            write_json(self.folder / SETTINGS, noted)
 
     def begin(self) -> str:
         """Record the settings, and return an id that stays the same across restarts."""

@@ -39,11 +39,10 @@ def stage_statuses(
     inputs: dict[str, str] = {}
     pinned: dict[str, dict[str, Any]] = {}  # The records of the sources' stages that still fit.
     for stage in stages_of(recipe):
-        examines, record = (
-            examined is None or stage in examined,
-            read_record(run / stage.name / SETTINGS),
-        )
-        inputs = inputs | (signatures(recipe, stage) if examines else {})
+        examines = examined is None or stage in examined
+        record = read_record(run / stage.name / SETTINGS)
+        looks = examines or (record and _has_other_paths(stage, recipe, record))
+        inputs = inputs | (signatures(recipe, stage) if looks else {})
         # If a source's stage turns out to be stale, it starts afresh under its sources' new names.
         for first in (record, {}):
             status = StageStatus(stage, run / stage.name, stage.settings(recipe), dict(inputs))
@@ -60,8 +59,9 @@ def stage_statuses(
             if not status.sources or status.state not in ("stale", "new"):
                 break
         if status.state not in ("stale", "new"):
+            skipped = {*status.changes, *map(additions_key, recipe.sources)}
             unchanged = {
-                k: v for k, v in record["inputs"].items() if k.split()[0] not in status.changes
+                k: v for k, v in record["inputs"].items() if not {k, k.split()[0]} & skipped
             }
             status.inputs = unchanged | status.inputs
         inputs, pinned = status.inputs, fitting
@@ -88,7 +88,11 @@ def plan_run(
         if any(one.added for one in found):
             with_files = stage_statuses(recipe, run, stages, "files")
             adapter = next(status for status in without if status.stage is ADAPTER)
-            is_asked = discard_stale and (adapter.state in ("new", "stale") or not stale(without))
+            chosen = (status for status in without if stages is None or status.stage in stages)
+            is_sole_aim = all(one.is_done for one in chosen) and not any(
+                one.changes for one in without
+            )
+            is_asked = discard_stale and (adapter.state in ("new", "stale") or is_sole_aim)
             if is_asked or stale(with_files) == stale(without):
                 return with_files
     return without
@@ -122,6 +126,15 @@ def refuse_stale(statuses: list[StageStatus]) -> None:
         )
 
 
+def _has_other_paths(stage: Stage, recipe: Recipe, record: dict[str, Any]) -> bool:
+    """Only a look at the files tells whether an input has moved, or is another."""
+    return any(
+        str(value).startswith("/") and record["settings"].get(key, value) != value
+        for key, value in stage.settings(recipe).items()
+        if key.removesuffix(".source") not in recipe.sources
+    )
+
+
 def _source_inputs(
     status: StageStatus, recipe: Recipe, record: dict[str, Any], examines: bool, takes: str
 ) -> dict[str, str]:
@@ -130,6 +143,8 @@ def _source_inputs(
     key, is_own = f"{name}.source", not status.folder.is_symlink()
     if record and has_work(status.folder, name):
         status.sources = compare_sources(status.folder, settings, record, examines)
+        if not status.sources and "sources" in record:  # Its settings may be those of its start.
+            status.changes[key] = "not the sources, or not the limit, that it has read since"
     if not (sources := status.sources):
         signature = joined_signature(settings) if examines else None
         return {key: signature} if signature else {}
@@ -153,5 +168,5 @@ def _mark_freed(statuses: list[StageStatus], examined: Collection[Stage] | None)
         readers = statuses[number + 1 :]
         readers = readers[:2] if status.stage.name == "encode" else readers
         is_idle = all(reader.is_done for reader in readers) and status is not last
-        if is_gone and is_idle and not status.folder.is_symlink():
+        if is_gone and is_idle:
             status.state = "freed"

@@ -1,4 +1,5 @@
 import csv
+import shutil
 import statistics
 
 import pytest
@@ -129,3 +130,13 @@ def test_a_sweep_shares_its_data_its_table_and_its_group(copied):
 def test_a_dry_run_tells_of_deleting_the_base_runs_adapter(copied):
     change = ["adapter.drop_text=0.5", "--variants=full", "--dry-run", "--discard-stale"]
     assert f"would delete {copied}/adapter/\n" in ablate(copied, *change)
+
+
+def test_a_cache_that_was_deleted_comes_back_for_a_sweep_and_may_go_again(copied):
+    for expected in ({"encoded": 75}, {}):
+        shutil.rmtree(copied / "encode")
+        with counting() as counts:
+            assert "| adapter.learning_rate=1e-3 | 1 |" in ablate(
+                copied, "--sweep=adapter.learning_rate=1e-3"
+            )
+        assert counts == expected

@@ -177,6 +177,7 @@ def test_weights_that_change_anywhere_are_noticed_and_moved_ones_are_the_same(sm
     )
     run(out, "--until=loras", f"models.backbone={model}")
     settings = "--until=loras", f"models.backbone={model.rename(tmp_path / 'b')}"
+    assert "triplets: finished in" in run(out, "--only=triplets", settings[1])
     assert "loras: finished earlier" in run(out, *settings)
     path = tmp_path / "b/unet/diffusion_pytorch_model.safetensors"
     weights = {key: value.clone() for key, value in load_file(path).items()}
@@ -311,6 +312,7 @@ def test_a_branch_goes_on_training_without_changing_its_origin(smoke, tmp_path):
     assert not (tmp_path / "b").exists()
     assert "from step 12" in run(tmp_path / "b", "--from", smoke, "adapter.steps=14")
     assert files_in(smoke) == before
+    assert not (smoke / "triplets/rejected.json").samefile(tmp_path / "b/triplets/rejected.json")
     ids = [read_json(one / "adapter/settings.json")["id"] for one in (smoke, tmp_path / "b")]
     assert ids[0] != ids[1]
     assert "is not a run" in refused(tmp_path / "c", "--from", tmp_path)
@@ -346,3 +348,36 @@ def test_planning_opens_none_of_12000_shards_and_its_memory_stays_small(copied):
         code, kilobytes = subprocess.check_output(arguments, text=True).split()[-2:]
         assert code == "0"
         assert int(kilobytes) < 250_000
+
+
+def test_new_files_cost_no_adapter_beside_another_change_and_taking_them_back_is_noticed(tmp_path):
+    source, out = add_photos(tmp_path / "in", range(12)), tmp_path / "run"
+    settings = [
+        f"curate.source={source}",
+        "styles.paint=null",
+        "styles.anime=null",
+        "--until=adapter",
+        DISCARD,
+    ]
+    run(out, *settings)
+    add_photos(source, range(12, 15))
+    settings.append("adapter.steps=13")
+    assert "from step 12" in run(out, *settings)
+    first = load_file(out / "adapter/weights.safetensors")
+    assert "from step 0" in run(out, *settings)
+    for number in range(12, 15):
+        (source / f"{number}.jpg").unlink()
+    run(out, *settings)
+    assert all(
+        one.equal(first[key]) for key, one in load_file(out / "adapter/weights.safetensors").items()
+    )
+    assert run(out, *settings).count("finished earlier") == 6
+
+
+def test_a_limit_that_goes_back_and_a_lost_plan_are_refused(tmp_path):
+    run(tmp_path, "--only=curate", "curate.limit=14")
+    run(tmp_path, "--only=curate", "curate.limit=20")
+    assert "not the limit" in refused(tmp_path, "--only=curate", "curate.limit=14")
+    for name in ("plan.json", "manifest.json"):
+        (tmp_path / "curate" / name).unlink()
+    assert "plan.json is gone" in refused(tmp_path, "--only=curate", "curate.limit=20")
