@@ -40,6 +40,7 @@ def find_changes(stage: Path, plans: Sequence[ShardPlan], since: float) -> Sourc
     stored = {meta["name"]: meta["sha256"] for _, meta in samples}
     faults: dict[str, str] = {}
     tree = FileTree(Path(source.files[0])) if source.kind == "folder" else None
+    untouched: set[bytes] = set()  # A file that was skipped is only new if it was written again.
     for row in [*plan.rows.select(["key", "name", "caption"]).to_pylist() for plan in plans]:
         name = os.fsdecode(row["name"])
         name = name if source.kind == "folder" else without_secrets(name)
@@ -52,17 +53,16 @@ def find_changes(stage: Path, plans: Sequence[ShardPlan], since: float) -> Sourc
             and (row["caption"] or plans[0].version > 1)
         ):
             faults[name] = "has another caption"
-        elif tree and name in stored:
+        elif tree:
             path = tree.path / name if tree.path.is_dir() else tree.path
-            if (
-                path.stat().st_ctime > since
-                and hashlib.sha256(tree.read(name)).hexdigest() != stored[name]
-            ):
+            if not path.exists() or path.stat().st_ctime <= since:
+                untouched.add(row["name"])
+            elif name in stored and hashlib.sha256(tree.read(name)).hexdigest() != stored[name]:
                 faults[name] = "is another image"
     if faults:
         name, more = min(faults), f", and {len(faults) - 1:,} more differ" * (len(faults) > 1)
         return SourceChanges([], f"its files have changed: {name} {faults[name]}{more}")
     with TemporaryDirectory() as scratch:
         write_rows(settings, plans, Path(scratch, ROWS), Counter(), stage.name)
-        added = pq.read_table(Path(scratch, ROWS))["name"].to_pylist()
+        added = set(pq.read_table(Path(scratch, ROWS))["name"].to_pylist()) - untouched
     return SourceChanges(sorted(without_secrets(os.fsdecode(name)) for name in added))

@@ -66,10 +66,9 @@ class ShardPlan:
         return math.ceil(limit / len(self.names)) if limit and not self._table else None
 
     def is_tried_again(self, entry: Skipped) -> bool:
-        """Whether the next addition has the image: a file may be repaired, and a server be back."""
-        if self.source.kind == "folder":
-            return entry.broken
-        return self.source.kind == "table" and entry.reason in PASSING_REASONS
+        """Whether the next addition has the image: a file may be replaced, and a server be back."""
+        kind = self.source.kind
+        return kind == "folder" or (kind == "table" and entry.reason in PASSING_REASONS)
 
     def failed_rows(self) -> pa.Table:
         """The rows that the next addition tries again."""

@@ -28,13 +28,8 @@ class FileLayout(NamedTuple):
 # diffusers reads a .bin with weights_only=True. SD1.5's Tile ControlNet exists only as one.
 _ENDINGS = ("safetensors", "fp16.safetensors", "bf16.safetensors", "bin", "fp16.bin")
 _NETWORK = "diffusion_pytorch_model"
-_CONFIGS = (
-    "scheduler/*",
-    "tokenizer/*",
-    "tokenizer_2/*",
-    "vae/config.json",
-    "text_encoder*/config.json",
-)
+_ARCHITECTURES = ("unet/config.json", "vae/config.json", "text_encoder*/config.json")
+_CONFIGS = ("scheduler/*", "tokenizer/*", "tokenizer_2/*", *_ARCHITECTURES)
 PIPELINE = FileLayout(
     "a diffusers pipeline",
     "model_index.json",
@@ -42,7 +37,7 @@ PIPELINE = FileLayout(
         f"unet/{_NETWORK}.{one}" for one in (_ENDINGS[0], "safetensors.index.json", *_ENDINGS[1:])
     ),
     (
-        *(*_CONFIGS, "unet/config.json", f"unet/{_NETWORK}-0*.{{}}", f"vae/{_NETWORK}.{{}}"),
+        *(*_CONFIGS, f"unet/{_NETWORK}-0*.{{}}", f"vae/{_NETWORK}.{{}}"),
         *("text_encoder*/model.{}", "text_encoder*/pytorch_model.{}"),
     ),
     single_file=True,
@@ -149,7 +144,7 @@ def pinned(location: str, layout: FileLayout) -> str:
 
 def locate_configs(location: str) -> Path:
     """A folder with at least the model's architecture, which takes no large download."""
-    patterns = ["config.json", "open_clip_config.json", "*/config.json"]
+    patterns = ["config.json", "open_clip_config.json", *_ARCHITECTURES]
     folder = local_path(location) or _snapshot(location, patterns, offline=True)
     return folder or _snapshot(location, patterns, offline=False) or Path(location)
 

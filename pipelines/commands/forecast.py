@@ -25,6 +25,7 @@ lazy from scadapter.models.diffusion.precision import choose_precision
 lazy from scadapter.pipelines.estimates import memory, operations
 
 _ORIGINAL_BYTES = 2.3e6  # Of a remote image: PD12M's mean.
+_UNITS = {3: "GFLOP", 4: "TFLOP", 5: "PFLOP", 6: "EFLOP"}  # By their power of 1000.
 _UNKNOWN = "An estimate needs curate.limit, and the config files of the models."
 
 
@@ -125,12 +126,13 @@ class Forecast:
         counts = {stage: count for stage, (count, _) in self._costs.items() if count}
         total, rate = sum(counts.values()), operations.ASSUMED_RATE
         shares = ", ".join(f"{stage} {count / total:.0%}" for stage, count in counts.items())
+        power = max((one for one in _UNITS if total >= 1000**one), default=min(_UNITS))
         remark = "Only the UNet and the VAE are counted"
         if self._unit and self.recipe.data == "triplets":
             share = operations.share_of_plain(self.recipe, self._unit, self.images["curate"])
             remark = f"The whole recipe takes {share:.0%} of the plain way's operations"
         return "ok", (
-            f"about {total / 1e18:.3g} EFLOP ({shares or 'nothing is left'}):\n"
+            f"about {total / 1000**power:.3g} {_UNITS[power]} ({shares or 'nothing is left'}):\n"
             f"{total / rate / 3600:,.1f} GPU-hours if a GPU sustains {rate / 1e12:.0f} TFLOP/s.\n"
             + remark
         )

@@ -1,7 +1,7 @@
 """Start a run with all of another one's work that still fits.
 
-All but small text files are hard links. They cost no disk, and outlive the other run. They never change under
-either run, since a stage replaces a file and does not write into it.
+All but small text files are hard links. They cost no disk, and outlive the other run. They never
+change under either run, since a stage replaces a file and does not write into it.
 """
 
 import contextlib

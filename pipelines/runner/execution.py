@@ -99,9 +99,12 @@ def _prepare(job: Job, locks: contextlib.ExitStack) -> list[StageStatus]:
             refuse_stale(statuses)
         for earlier in statuses[: stages_of(job.recipe).index(job.stages[0])]:
             if not earlier.is_done:
+                is_of_shards = any(name.endswith(".tar") for name in earlier.lost)
                 raise UserError(
                     f"{job.stages[0].name} needs {earlier.stage.name}, which is not finished. "
                     f"Run with --until {job.stages[0].name}."
+                    + " If its shards are on remote storage, set storage.url."
+                    * is_of_shards
                 )
         chosen = [status for status in statuses if status.stage in job.stages]
         unfinished = [status.stage for status in chosen if not status.is_done]

@@ -105,7 +105,7 @@ def test_an_outside_method_on_pairs_learns_and_has_its_own_settings_and_cost(
 ):
     install(package / "site")
     recipe = package / "source/tint.yaml"
-    assert "PFLOP" in cli("doctor", recipe, "--out", tmp_path)[1]
+    assert re.search(r"about [1-9][\d.]* [GT]FLOP", cli("doctor", recipe, "--out", tmp_path)[1])
     run(tmp_path, recipe=recipe)
     first, *_, last = column(tmp_path, "val_diffusion")
     assert last < first

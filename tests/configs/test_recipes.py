@@ -12,13 +12,15 @@ from scadapter.data.imaging.filters import FILTERS
 BUILT_IN = [path.stem for path in (Path(configs.__file__).parent / "recipes").glob("*.yaml")]
 CLEAN = "extends: smoke\nseed: 7\nadapter:\n  steps: 100000\n  learning_rate: 0.0002\n"
 
+PARTIAL = {"plus", "finetune", "pilot"}  # They only extend another recipe.
+
 
 def load_text(folder, content):
     (folder / "mine.yaml").write_bytes(content)
     return load_recipe(str(folder / "mine.yaml"))
 
 
-@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"plus", "finetune"}))  # Both are partial.
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - PARTIAL))
 def test_a_resolved_recipe_is_a_recipe(name, tmp_path):
     recipe = load_recipe(name)
     assert load_text(tmp_path, dump_recipe(recipe).encode()) == recipe

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -119,7 +120,7 @@ def test_doctor_passes_a_sound_recipe_and_estimates_its_disk(smoke, tmp_path):
     assert code == 0, output
     assert "a folder of 23 images" in output
     assert "GB needed" in output
-    assert "EFLOP" in output
+    assert re.search(r"about [1-9][\d.]* [GT]FLOP", output)
     assert not list(tmp_path.iterdir())
 
 

@@ -14,10 +14,11 @@ from scadapter.configs.locations import local_path
 from scadapter.data.storage.files import read_json, write_json
 from scadapter.data.storage.shards import HELD_OUT, TRAIN
 from scadapter.pipelines.runner.ownership import own_files
-from scadapter.pipelines.runtime.run_files import list_checkpoints
+from scadapter.pipelines.runner.staleness import stage_statuses
+from scadapter.pipelines.runtime.run_files import list_checkpoints, read_counts
 from scadapter.pipelines.stages.adapter import build_module
 from scadapter.pipelines.training.checkpoints import load_checkpoint
-from tests.support.pictures import picture
+from tests.support.pictures import fill_folder, picture
 from tests.support.runs import (
     QUIET,
     STAGES,
@@ -381,3 +382,16 @@ def test_a_limit_that_goes_back_and_a_lost_plan_are_refused(tmp_path):
     for name in ("plan.json", "manifest.json"):
         (tmp_path / "curate" / name).unlink()
     assert "plan.json is gone" in refused(tmp_path, "--only=curate", "curate.limit=20")
+
+
+def test_a_skipped_file_comes_in_once_it_is_replaced_and_is_not_new_before(tmp_path):
+    photos = fill_folder(tmp_path / "photos", 9)
+    for number, name in enumerate(("replaced.png", "left.png")):
+        picture(700 + number).resize((16, 16)).save(photos / name)
+    curate = ("--only", "curate", f"curate.source={photos}")
+    run(tmp_path / "run", *curate)
+    picture(700).save(photos / "replaced.png")
+    statuses = stage_statuses(load_recipe("smoke", [curate[-1], QUIET]), tmp_path / "run")
+    assert statuses[0].sources.added == ["replaced.png"]
+    run(tmp_path / "run", *curate)
+    assert read_counts(tmp_path / "run", "curate")["skipped"] == {"smaller than curate.min_side": 1}

@@ -126,6 +126,7 @@ def test_every_good_row_arrives_once_and_every_bad_one_is_listed(server, tmp_pat
     reasons["gone"] = reasons.pop("gone?signature=...")
     assert reasons.keys() == bad.keys()
     tally = {"rows": 43, "without_url": 0, "wrong_size_or_type": 1, "chosen": 40}
+    tally["with_a_query_or_password"] = 1
     assert read_counts(tmp_path, "curate")["table_rows"] == tally
     assert all(bad[name][0] in reason for name, reason in reasons.items())
     assert server.hits["/twin"] + server.hits["/good0"] == server.hits["/gone"] == 1
