@@ -15,6 +15,7 @@ PARAMETERS = {"sd15": 25_000_000, "sdxl": 307_000_000}
 ASSUMED_SECONDS = {"sd15": 1 / 160, "sdxl": 1 / 20}  # For one sample on one GPU.
 ASSUMED_BYTES_PER_SECOND = 25e9  # 200 Gb/s for each GPU.
 SAMPLES = 64 * 1.3  # In a step of the paper's recipes.
+QUIET = "wandb.mode=disabled"
 
 
 def loopback_bytes() -> int:
@@ -24,19 +25,10 @@ def loopback_bytes() -> int:
 
 def bytes_per_parameter(run: Path, strategy: str, passes: int) -> float:
     """That one of two ranks sends in a step. The traffic of starting and saving is subtracted."""
-    command = [
-        sys.executable,
-        "-m",
-        "scadapter",
-        "run",
-        "smoke",
-        "--out",
-        run,
-        "wandb.mode=disabled",
-    ]
+    command = [sys.executable, "-m", "scadapter", "run", "smoke", "--out", run, QUIET]
     command += ["adapter.network.hidden_size=8192", "adapter.checkpoint_every=99"]
-    measure(*command, "--until", "extractor")
     shutil.rmtree(run / "adapter", ignore_errors=True)
+    measure(*command, "--until", "extractor")
     command += ["--only", "adapter", f"trainer.strategy={strategy}", "trainer.devices=2"]
     command += [f"trainer.batch_size={2 // passes}", "adapter.sample_images=0"]
     totals = []
