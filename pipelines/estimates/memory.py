@@ -89,7 +89,7 @@ def estimate_memory(recipe: Recipe) -> MemoryPeaks | None:
         FakeTensorMode(allow_non_fake_inputs=True),
         _StorageCounter() as counter,
         # Fake parameters cannot be moved or cast, and they are built as they should be.
-        patch.multiple(torch.nn.Module, **dict.fromkeys(("to", "float", "half"), _unchanged)),
+        patch.multiple(torch.nn.Module, to=_unchanged, float=_unchanged, half=_unchanged),
     ):
         module = rehearsal(context)
         # AdamW's moments, the average, and the gradients of an earlier pass.
