@@ -41,7 +41,7 @@ def blocks(language):
 def desk(smoke, stydiff, tmp_path, monkeypatch):
     """A working folder with every file that the pages mention."""
     monkeypatch.chdir(tmp_path)
-    for name in ("demo", "sd15"):
+    for name in ("demo", "sd15", "sd15-pilot"):
         shutil.copytree(smoke, f"runs/{name}")
     shutil.copytree(stydiff, "runs/stydiff-demo")
     for number, name in enumerate(("photo.jpg", "painting.jpg", "dusk.jpg", "fog.jpg", "mask.png")):

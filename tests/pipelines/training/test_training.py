@@ -17,7 +17,7 @@ from scadapter.data.datasets.dropout import Dropout
 from scadapter.models.diffusion.noising import NoisedBatch, denoising_loss
 from scadapter.pipelines.methods.scadapter.module import SCAdapterModule
 from scadapter.pipelines.runtime import stopping
-from scadapter.pipelines.runtime.run_files import best_step, list_checkpoints
+from scadapter.pipelines.runtime.run_files import list_checkpoints
 from scadapter.pipelines.stages import adapter as stage
 from scadapter.pipelines.training.batch_plan import split_batch
 from scadapter.pipelines.training.checkpoints import load_checkpoint
@@ -177,7 +177,7 @@ def test_ema_is_the_running_average_is_exported_and_resumes_exactly(
     run(resumed, *ONLY, *ema)
     assert weight_gap(resumed, untrained) == 0
     checkpoints = list_checkpoints(untrained / "adapter")
-    assert set(checkpoints) == {best_step(untrained / "adapter"), 10, 11, 12}
+    assert list(checkpoints) == [6, 10, 11, 12]  # The best so far, and the latest three.
     before, last = load_checkpoint(checkpoints[11]), load_checkpoint(checkpoints[12])
     expected = {k: (v + last.part("weights")[k]) / 2 for k, v in before.part("ema").items()}
     exported = load_file(untrained / "adapter/weights.safetensors")
