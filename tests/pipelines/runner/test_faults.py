@@ -13,6 +13,7 @@ from collections import Counter
 
 import pytest
 from tqdm import tqdm
+from tqdm.auto import tqdm as tqdm_auto
 
 from tests.support.runs import QUIET, STAGES, cli, run, start, steps_logged, wait_for, weight_gap
 
@@ -41,7 +42,8 @@ def forked(folder, stage):
 
 
 def test_kills_across_all_stages(smoke, tmp_path):
-    tqdm.set_lock(threading.RLock())  # Forks share its usual lock, and one may die holding it.
+    for bar in (tqdm, tqdm_auto):  # Forks share their usual lock, and one may die holding it.
+        bar.set_lock(threading.RLock())
     seconds = {}
     for name in STAGES:
         began = time.monotonic()
