@@ -30,7 +30,7 @@ _ONLY_FOR: dict[Data, tuple[str, ...]] = {
     "triplets": (
         *("max_aspect", "styles", "curate.picks", "loras", "triplets", "encode", "extractor"),
         *("adapter.network", "adapter.init", "adapter.consistency_*", "adapter.drop_*"),
-        *("adapter.rendering_share", "adapter.controlnet"),
+        *("adapter.rendering_share", "adapter.controlnet", "adapter.crop_probability"),
         *("adapter.features", "evaluate.contents", "evaluate.clusters"),
     ),
     "pairs": ("pairs",),

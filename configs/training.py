@@ -75,6 +75,7 @@ class AdapterConfig(BaseConfig):
     drop_style: Share = 0.05
     rendering_share: Share = 0.0  # Of vanilla batches, the share taken from the renderings.
     controlnet: bool = False  # Train with the ControlNet of triplets.sampling on the content.
+    crop_probability: Share = 0.0  # Of a step on crops of half the side, at a quarter of the cost.
     noise_shift: Positive = 1.0  # Above 1 favours high noise.
     shuffle_window: Count = 16  # Shards.
     features: Annotated[Literal["cached", "live"], NO_STAGE] = "cached"

@@ -117,6 +117,7 @@ class Mixture:
 class StepSamples(NamedTuple):
     vanilla: list[SampleId | Rendering]
     consistency: list[SampleId | Rendering]  # Empty on most steps.
+    crop: tuple[float, float] | None  # Where all of them are cropped, down and across, in [0, 1).
 
 
 class Schedule:
@@ -148,10 +149,14 @@ class Schedule:
             settings.consistency_weight > 0
         )
         self._consistency_steps = np.cumsum(self.has_consistency)
+        self._crops = derive_rng(seed, "crops").random((settings.steps, 3))
+        self._crop_probability = settings.crop_probability
 
     def samples(self, step: int, slots: range) -> StepSamples:
         """The samples in these `slots` of the global batch. Steps count from 0."""
         consistency = []
         if self.has_consistency[step]:
             consistency = self._consistency.batch(int(self._consistency_steps[step]) - 1, slots)
-        return StepSamples(self._vanilla.batch(step, slots), consistency)
+        coin, down, across = self._crops[step].tolist()
+        crop = (down, across) if coin < self._crop_probability else None
+        return StepSamples(self._vanilla.batch(step, slots), consistency, crop)

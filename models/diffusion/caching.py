@@ -1,98 +1,81 @@
-"""Work that diffusers' sampling loop would repeat for nothing. The picture stays the same."""
+"""Work that diffusers' sampling loop would repeat for nothing. The picture stays the same.
 
-import contextlib
-from collections.abc import Callable, Iterator
+`same_prompts` says that both halves of a guided batch have the same prompt, as they do on SD1.5
+when none is given. Each function returns the wrappers to put on some modules.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from scadapter.models.diffusion.wrapping import Call, is_compiled, on_conditional_half
+
+type Wrappers = Iterator[tuple[nn.Module, Callable[[Call], Call]]]
 
 
-def is_compiled(network: nn.Module) -> bool:
-    """Whether any part of `network` is compiled, by `torch.compile` or by its own `compile`."""
-    return any(m._compiled_call_impl or hasattr(m, "_orig_mod") for m in network.modules())
+def controlnet_caches(controlnet: nn.Module, pictures: int, same_prompts: bool) -> Wrappers:
+    """The control image is embedded once. The ControlNet sees no image prompt, so may run once."""
+    yield controlnet.get_submodule("controlnet_cond_embedding"), _once
+    yield from _text_projections(controlnet)
+    if same_prompts:
+        yield controlnet, partial(on_conditional_half, pictures=pictures)
 
 
-@contextlib.contextmanager
-def cached_controlnet(controlnet: nn.Module, same_halves: bool) -> Iterator[None]:
-    """Embed the control image and project the prompt once, and not at every step.
+def unet_caches(
+    unet: Any, pictures: int, same_prompts: bool, adapted: Collection[str] | None
+) -> Wrappers:
+    """The prompt is projected once, and all before the halves first differ runs on one of them.
 
-    `same_halves` says that both halves of a guided batch have the same prompt. The ControlNet sees
-    no image prompt, so it then runs on one half.
+    `adapted` names the layers that an image prompt changes. None stands for any.
     """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_wrapped(controlnet.get_submodule("controlnet_cond_embedding"), _once))
-        stack.enter_context(_cached_text_projections(controlnet))
-        if same_halves:
-            stack.enter_context(_wrapped(controlnet, _on_one_half))
-        yield
+    if is_compiled(unet):
+        return
+    halved = partial(on_conditional_half, pictures=pictures)
+    # SDXL's prompt also enters with the timestep, before any attention.
+    is_alike = same_prompts or not unet.config.addition_embed_type
+    for name, block in unet_blocks(unet).items():
+        attends = getattr(block, "has_cross_attention", False)
+        is_adapted = adapted is None or any(layer.startswith(f"{name}.") for layer in adapted)
+        differs = attends and (is_adapted or not same_prompts)
+        if not is_compiled(block):
+            yield from _text_projections(block)
+            if is_alike and differs:
+                yield block.resnets[0], halved
+                yield block.attentions[0].transformer_blocks[0].attn1, halved
+        is_alike = is_alike and not differs
+        if is_alike:
+            yield block, halved
 
 
-@contextlib.contextmanager
-def cached_unet(unet: nn.Module, same_halves: bool) -> Iterator[None]:
-    """Project the prompt's keys and values once, and not at every step.
-
-    `same_halves` says that both halves of a guided batch are alike until a prompt is attended to.
-    The costly layers before that then run on one half.
-    """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_cached_text_projections(unet))
-        for module in _before_any_prompt(unet) if same_halves else ():
-            stack.enter_context(_wrapped(module, _on_one_half))
-        yield
+def adapted_layers(conditioning: dict[str, Any] | None) -> Collection[str] | None:
+    """The layers that `cross_attention_kwargs` change, if each of its values lists its `layers`."""
+    values = (conditioning or {}).values()
+    return (
+        {*one.layers for one in values} if all(hasattr(one, "layers") for one in values) else None
+    )
 
 
-def _before_any_prompt(unet: Any) -> Iterator[nn.Module]:
-    for block in unet.down_blocks:
-        if getattr(block, "has_cross_attention", False):
-            yield from (block.resnets[0], block.attentions[0].transformer_blocks[0].attn1)
-            return
-        yield from block.resnets
+def unet_blocks(unet: Any) -> dict[str, Any]:
+    """By name, in the order in which they run."""
+    down = {f"down_blocks.{number}": block for number, block in enumerate(unet.down_blocks)}
+    up = {f"up_blocks.{number}": block for number, block in enumerate(unet.up_blocks)}
+    return down | {"mid_block": unet.mid_block} | up
 
 
-@contextlib.contextmanager
-def _cached_text_projections(network: nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name, module in network.named_modules():
-            if name.endswith(("attn2.to_k", "attn2.to_v")):
-                stack.enter_context(_wrapped(module, _once))
-        yield
+def _text_projections(network: nn.Module) -> Wrappers:
+    for name, module in network.named_modules():
+        if name.endswith(("attn2.to_k", "attn2.to_v")):
+            yield module, _once
 
 
-@contextlib.contextmanager
-def _wrapped(module: nn.Module, wrap: Callable[[Callable[..., Any]], Any]) -> Iterator[None]:
-    """accelerate's offloading has a `forward` of its own on the instance, which must come back."""
-    earlier = vars(module).get("forward")
-    module.forward = wrap(module.forward)
-    try:
-        yield
-    finally:
-        del module.forward
-        if earlier:
-            module.forward = earlier
+def _once(call: Call) -> Call:
+    results: dict[int, Tensor] = {}  # The batch halves where guidance ends.
 
-
-def _once(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    results: list[Tensor] = []
-
-    def remembered(*arguments: Any) -> Tensor:
-        if not results:
-            results.append(forward(*arguments))
-        return results[0]
+    def remembered(inputs: Tensor) -> Tensor:
+        if len(inputs) not in results:
+            results[len(inputs)] = call(inputs)
+        return results[len(inputs)]
 
     return remembered
-
-
-def _on_one_half(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def half(tensor: Tensor) -> Tensor:
-        return tensor[: len(tensor) // 2] if tensor.ndim else tensor
-
-    def halved(*arguments: Any, **options: Any) -> Any:
-        options.pop("image_prompt", None)  # Of no use before the first cross-attention.
-        arguments, options = tree_map_only(Tensor, half, (arguments, options))
-        return tree_map_only(
-            Tensor, lambda one: torch.cat([one, one]), forward(*arguments, **options)
-        )
-
-    return halved

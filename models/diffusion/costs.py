@@ -1,5 +1,7 @@
 """What the frozen models and a method's samples cost, in floating-point operations."""
 
+from collections.abc import Collection
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 TRAINING_FACTOR = 2.08  # Forward and backward through frozen weights, over forward alone.
@@ -12,6 +14,8 @@ class UnitCosts(NamedTuple):
     unet: float
     vae_encode: float
     vae_decode: float
+    blocks: dict[str, float]  # The UNet's operations in each block, in the order in which they run.
+    cropped: float  # The share of them that is left at half the side.
     meta_unet: Any  # The UNet without weights, on which a method can build its adapter.
     clip: float = 0  # These three are for methods that train on triplets.
     embedding_size: int = 0
@@ -33,6 +37,19 @@ class UnitCosts(NamedTuple):
     @property
     def training(self) -> float:
         return TRAINING_FACTOR * self.unet
+
+    def training_from(self, layers: Collection[str]) -> float:
+        """The backward pass ends at the first block that has one of the trained `layers`."""
+        reached = {name for name in self.blocks for one in layers if one.startswith(f"{name}.")}
+        spared = sum(
+            self.blocks[name] for name in takewhile(lambda n: n not in reached, self.blocks)
+        )
+        return self.training - (TRAINING_FACTOR - 1) * spared
+
+    @property
+    def shallow(self) -> float:
+        """What is left of the UNet in a step that reuses its deep blocks."""
+        return self.unet - sum(list(self.blocks.values())[1:-1])
 
 
 class SampleCost(NamedTuple):

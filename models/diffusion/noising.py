@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torchvision.transforms.v2.functional import crop
 lazy from diffusers.training_utils import compute_snr
 
 from scadapter.configs.errors import UserError
@@ -45,6 +46,28 @@ class NoisedBatch(NamedTuple):
         latents = sample_latents(moments, draws["posterior_noise"])
         timesteps = to_timesteps(draws["time"], backbone, shift)
         return cls(latents, draws["noise"], timesteps, text, draws["frame"], None, snr_gamma)
+
+    def cropped(self, corner: tuple[float, float], cell: int) -> NoisedBatch:
+        """A window of half the side, at a `corner` in [0, 1). A latent has `cell` pixels a side."""
+        sides = self.latents.shape[-2:]
+        size = [(side + 1) // 2 for side in sides]
+        starts = [int(at * (side - n + 1)) for at, side, n in zip(corner, sides, size, strict=True)]
+
+        def window(maps: Tensor, scale: int = 1) -> Tensor:
+            return crop(maps, *(scale * one for one in (*starts, *size))).contiguous()
+
+        # SDXL is told the original size, the crop's corner and the target size, in pixels.
+        time_ids = self.time_ids.clone()
+        for axis in range(2):
+            time_ids[:, 2 + axis] += cell * starts[axis]
+            time_ids[:, 4 + axis] = cell * size[axis]
+        control = self.control and self.control._replace(images=window(self.control.images, cell))
+        return self._replace(
+            latents=window(self.latents),
+            noise=window(self.noise),
+            time_ids=time_ids,
+            control=control,
+        )
 
 
 def denoising_loss(

@@ -20,7 +20,9 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 from scadapter.configs.errors import UserError
 from scadapter.configs.sampling import Control, SamplingConfig
 from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds, slicing
-from scadapter.models.diffusion.caching import cached_controlnet, cached_unet, is_compiled
+from scadapter.models.diffusion.caching import adapted_layers, controlnet_caches, unet_caches
+from scadapter.models.diffusion.cheap_steps import CheapSteps
+from scadapter.models.diffusion.wrapping import wrapped
 
 _BATCH_PIXELS = 8 * 512 * 512
 _CANNY_THRESHOLDS = (100, 200)
@@ -95,18 +97,19 @@ def sample(
     task = AutoPipelineForText2Image if denoise is None else AutoPipelineForImage2Image
     pipe = task.from_pipe(backbone.pipe, **parts)
     pipe.set_progress_bar_config(**progress or {"disable": True})
+    wrappers: list[Any] = []  # The innermost comes first.
+    # A callback that is handed more than the latents may change the prompt or the control.
+    if options.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
+        halves = len(pixels), sampling.guidance > 1 and text.equals(negative)
+        if "controlnet" in parts:
+            wrappers += controlnet_caches(parts["controlnet"], *halves)
+        adapted = adapted_layers(options.get("cross_attention_kwargs"))
+        wrappers += unet_caches(backbone.unet, *halves, adapted)
+    wrappers += CheapSteps(pipe, sampling, len(pixels)).wrappers()
     with contextlib.ExitStack() as stack:
         stack.enter_context(slicing(backbone.pipe.vae, *pixels.shape[-2:]))
-        # A callback that is handed more than the latents may change the prompt or the control.
-        if options.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
-            guided = sampling.guidance > 1
-            same_halves = guided and text.equals(negative)
-            if "controlnet" in parts:
-                stack.enter_context(cached_controlnet(parts["controlnet"], same_halves))
-            if not is_compiled(backbone.unet):  # Or it would compile again for each picture.
-                # SDXL's prompt also enters with the timestep, before any attention.
-                same_start = same_halves if backbone.is_xl else guided
-                stack.enter_context(cached_unet(backbone.unet, same_start))
+        for module, wrap in wrappers:
+            stack.enter_context(wrapped(module, wrap))
         images = pipe(**arguments | options).images.float()
     if not images.isfinite().all():
         raise UserError(

@@ -18,6 +18,7 @@ from scadapter.data.imaging.pixels import to_tensor
 from scadapter.models.diffusion.adapter_loading import load_adapter, load_encoder
 from scadapter.models.diffusion.adapters import ImageEncoder, StyleAdapter
 from scadapter.models.diffusion.backbone import Backbone, allow_many_shapes, load_backbone
+from scadapter.models.diffusion.caching import unet_blocks
 from scadapter.models.diffusion.few_step_lora import remove_few_step_loras
 from scadapter.models.diffusion.precision import choose_dtype
 from scadapter.models.diffusion.pretrained import assemble
@@ -187,9 +188,13 @@ class SCAdapterPipeline(DiffusionPipeline):
         return self
 
     def compile(self, **options: Any) -> None:
-        """Compile the UNet, with `torch.compile`'s `options`. Each new size then takes minutes."""
+        """Compile the UNet, with `torch.compile`'s `options`. Each new size then takes minutes.
+
+        Each block is compiled by itself, so that sampling can still share and reuse their results.
+        """
         allow_many_shapes()
-        self.unet.compile(**options)
+        for block in unet_blocks(self.unet).values():
+            block.compile(**{"dynamic": False} | options)
 
     @property
     def backbone(self) -> Backbone:

@@ -34,6 +34,10 @@ class ImagePrompt(NamedTuple):
     style_strength: Strength = 1.0
     kvs: bool = True  # Without it, style gets a cross-attention of its own, as content does.
 
+    @property
+    def layers(self) -> set[str]:
+        return {*self.content, *self.style}
+
     def as_kwargs(self) -> dict[str, Any]:
         """This prompt as diffusers' `cross_attention_kwargs`."""
         return {"image_prompt": self}

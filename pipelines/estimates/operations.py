@@ -11,6 +11,7 @@ from scadapter.configs.recipe import Recipe
 from scadapter.configs.registry import find_method
 from scadapter.configs.sampling import SamplingConfig
 from scadapter.configs.triplets import CALIBRATION_IMAGES, PALETTE_ONLY_IMAGES, StyleConfig
+from scadapter.models.diffusion.caching import unet_blocks
 from scadapter.models.diffusion.costs import UnitCosts
 from scadapter.models.diffusion.weightless import build_unet, build_vae
 from scadapter.models.scadapter.loading import build_vision_tower, clip_architecture
@@ -43,10 +44,16 @@ def measure_models(recipe: Recipe) -> UnitCosts:
                 unet.add_embedding.linear_1.in_features - 6 * unet.config.addition_time_embed_dim
             )
             added = {"text_embeds": torch.zeros(1, pooled), "time_ids": torch.zeros(1, 6)}
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            unet(latents, torch.zeros(1), text, added_cond_kwargs=added)
+        whole, counts = counter.get_total_flops(), counter.get_flop_counts()
+        corner = latents[..., : (latents.shape[-2] + 1) // 2, : (latents.shape[-1] + 1) // 2]
         diffusion = (
-            _count(lambda: unet(latents, torch.zeros(1), text, added_cond_kwargs=added)),
+            whole,
             _count(lambda: vae.encode(pixels)),
             _count(lambda: vae.decode(latents)),
+            {n: sum(counts[f"{type(unet).__name__}.{n}"].values()) for n in unet_blocks(unet)},
+            _count(lambda: unet(corner, torch.zeros(1), text, added_cond_kwargs=added)) / whole,
             unet,
         )
         if recipe.data != "triplets":
@@ -73,9 +80,15 @@ def sampling_cost(
     unit: UnitCosts, sampling: SamplingConfig, denoise: float = 1.0, same_halves: bool = False
 ) -> float:
     """The operations for one picture. With `same_halves`, the ControlNet runs on one branch."""
-    branches = 1 + (sampling.guidance > 1)
-    control = unit.controlnet * (sampling.control != "none") * (1 if same_halves else branches)
-    return int(denoise * sampling.steps) * (unit.unet * branches + control) + unit.vae_decode
+    steps, total = int(denoise * sampling.steps), unit.vae_decode
+    for step in range(steps):
+        branches = 1 + sampling.is_guided(step, steps)
+        if sampling.is_whole(step, steps):
+            control = (sampling.control != "none") * (1 if same_halves else branches)
+            total += unit.unet * branches + unit.controlnet * control
+        else:
+            total += unit.shallow * branches
+    return total
 
 
 def recipe_costs(

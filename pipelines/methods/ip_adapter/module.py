@@ -22,5 +22,7 @@ class IPAdapterModule(SCAdapterModule):
         return IPAdapter(unet, extractors.tuned.shape[1]), plain
 
     def load(self, step: int, slots: range) -> MicroBatch:
-        vanilla, triplets = super().load(step, slots)
-        return MicroBatch(vanilla, triplets and triplets._replace(content=None, references=None))
+        vanilla, triplets, crop = super().load(step, slots)
+        return MicroBatch(
+            vanilla, triplets and triplets._replace(content=None, references=None), crop
+        )

@@ -36,8 +36,10 @@ def _cost(recipe: Recipe, unit: UnitCosts) -> SampleCost:
         recipe.extractor.patch_statistics,
     )
     parameters = sum(weight.numel() for weight in adapter.parameters())
-    step = unit.training + recipe.adapter.controlnet * unit.controlnet
-    return SampleCost(step * (1 + recipe.adapter.consistency_probability), 0, parameters)
+    settings, layers = recipe.adapter, adapter.content.layers + adapter.style.layers
+    whole = unit.training_from(layers) + settings.controlnet * unit.controlnet
+    step = whole * (1 - settings.crop_probability * (1 - unit.cropped))
+    return SampleCost(step * (1 + settings.consistency_probability), 0, parameters)
 
 
 METHOD = Method(

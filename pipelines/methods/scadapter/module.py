@@ -46,10 +46,16 @@ class MicroBatch(NamedTuple):
 
     vanilla: TripletBatch | None = None
     consistency: TripletBatch | None = None
+    crop: tuple[float, float] | None = None
+
+    @property
+    def by_term(self) -> dict[str, TripletBatch]:
+        parts = {"vanilla": self.vanilla, "consistency": self.consistency}
+        return {term: batch for term, batch in parts.items() if batch}
 
     @property
     def keys(self) -> list[str]:
-        return [key for batch in self if batch for key in batch.keys]
+        return [*batch.keys for batch in self.by_term.values()]
 
 
 def read_extractors(context: Context) -> Extractors:
@@ -142,10 +148,10 @@ class SCAdapterModule(MethodModule):
         return starting_adapter(unet, embedding, *start), extractors
 
     def load(self, step: int, slots: range) -> MicroBatch:
-        vanilla, triplets = self.schedule.samples(step, slots)
+        vanilla, triplets, crop = self.schedule.samples(step, slots)
         seeds = [(self.context.recipe.training_seed, step, slot) for slot in slots]
         consistency = self.batches.consistency(triplets, seeds) if triplets else None
-        return MicroBatch(self.batches.vanilla(vanilla, seeds), consistency)
+        return MicroBatch(self.batches.vanilla(vanilla, seeds), consistency, crop)
 
     def validation_group(self, sample: Rendering) -> object:
         return sample.style == ORIGINAL, sample.size
@@ -192,9 +198,11 @@ class SCAdapterModule(MethodModule):
         return MicroBatch(vanilla, triplets if has_triplets else None)
 
     def sample_losses(self, adapter: Any, batch: MicroBatch, training: bool) -> dict[str, Tensor]:
-        return {term: self._loss(adapter, part) for term, part in batch._asdict().items() if part}
+        return {term: self._loss(adapter, one, batch.crop) for term, one in batch.by_term.items()}
 
-    def _loss(self, adapter: PromptAdapter, batch: TripletBatch) -> Tensor:
+    def _loss(
+        self, adapter: PromptAdapter, batch: TripletBatch, crop: tuple[float, float] | None = None
+    ) -> Tensor:
         encoders, draws = self.encoders, batch.draws | {"frame": batch.target["frame"]}
         moments, text = encoders.moments(batch.target), self.backbone.encode_tokens(batch.prompts)
         weighting = self.settings.noise_shift, self.settings.snr_gamma
@@ -203,6 +211,8 @@ class SCAdapterModule(MethodModule):
             sampling = self.context.recipe.triplets.sampling
             control = ControlInput(sampling.control, batch.control, sampling.control_scale)
             noised = noised._replace(control=control)
+        if crop:
+            noised = noised.cropped(crop, self.backbone.latent_shape[1])
         drops = draws["drop_content"], draws["drop_style"]
         if not (batch.content and batch.references):
             return self.objective.vanilla(adapter, encoders.features(batch.target), noised, drops)

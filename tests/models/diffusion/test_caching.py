@@ -1,7 +1,5 @@
 """What makes it fast changes no result. Nothing here is timed."""
 
-import contextlib
-
 import diffusers
 import pytest
 import torch
@@ -16,6 +14,8 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.locations import local_path
 from scadapter.configs.sampling import PresetConfig
 from scadapter.models.diffusion import sampling
+from scadapter.models.diffusion.caching import unet_blocks
+from scadapter.models.diffusion.wrapping import is_compiled
 from scadapter.pipelines.stages.adapter import build_module
 from scadapter.pipelines.training.validation import validation_losses
 from tests.support.pictures import distance, picture
@@ -49,12 +49,12 @@ def test_the_shortcuts_save_operations_and_change_no_picture(pipe, prompt, monke
         return images.images, counter.get_total_flops()
 
     short, fewer = draw()
-    for name in ("cached_controlnet", "cached_unet"):
-        monkeypatch.setattr(sampling, name, lambda *_: contextlib.nullcontext())
+    for name in ("controlnet_caches", "unet_caches"):
+        monkeypatch.setattr(sampling, name, lambda *_: ())
     plain, operations = draw()
     assert (short - plain).abs().mean() < 1e-4
     assert fewer < (1 if prompt or pipe.backbone.is_xl else 0.92) * operations
-    assert not any("forward" in vars(module) for module in pipe.unet.modules())
+    assert not any(map(is_compiled, pipe.unet.modules()))  # No wrapper is left.
 
 
 def test_prompts_are_encoded_as_diffusers_encodes_them(pipe):
@@ -117,7 +117,7 @@ def test_training_compiles_to_one_graph_for_each_bucket_and_keeps_its_gradients(
     module.backbone.compile_training(backend=backend)
     assert_close(gradients(module, steps), eager)
     torch.no_grad()(validation_losses)(module, module.adapter)
-    batches = [part for step in steps for part in module.load(step, range(2)) if part]
+    batches = [*module.load(step, range(2)).by_term.values() for step in steps]
     assert backend.graphs == len({batch.draws["noise"].shape for batch in batches})
 
 
@@ -127,7 +127,7 @@ def test_sampling_compiles_once_for_any_images_omega_and_strength(smoke):
     pipe.compile(backend=backend, fullgraph=True)
     assert distance(pipe(CONTENT, STYLE, style_strength=0.5).images[0], eager) < 0.02
     pipe(picture(3, (32, 32)), picture(4), omega=0.3, seed=2, prompt="a", style_strength=0.7)
-    assert backend.graphs == 1
+    assert backend.graphs == len(unet_blocks(pipe.unet))
 
 
 def test_a_training_step_never_reads_a_tensor_on_the_host(either_run):

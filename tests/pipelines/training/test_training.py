@@ -44,7 +44,7 @@ def parts(folder, *overrides):
 
 def first_batches(batches, schedule):
     batches = dataclasses.replace(batches, dropout=Dropout())
-    vanilla, triplets = schedule.samples(int(schedule.has_consistency.argmax()), range(4))
+    vanilla, triplets, _ = schedule.samples(int(schedule.has_consistency.argmax()), range(4))
     return batches.vanilla(vanilla, range(4)), batches.consistency(triplets, range(4))
 
 
