@@ -1,6 +1,7 @@
 """The command line's grammar. What the commands do is imported only once one is chosen."""
 
 import argparse
+import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from scadapter.configs.errors import explain
 lazy from scadapter.commands import dispatch
+
+_BETWEEN_FULL_COLLECTIONS = 200  # Collections of the middle generation.
 
 
 def _part(text: str) -> tuple[int, int]:
@@ -167,6 +170,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
+    if argv is None:  # The process is ours. Full collections take a fifth of the imports' time.
+        gc.set_threshold(*gc.get_threshold()[:2], _BETWEEN_FULL_COLLECTIONS)
     try:
         return dispatch(arguments)
     except KeyboardInterrupt:

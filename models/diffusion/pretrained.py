@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import (
     AutoencoderKL,
@@ -86,6 +87,18 @@ def assemble(parts: dict[str, Any], zero_empty_prompt: bool) -> Any:
         kind, settings = "StableDiffusionPipeline", {}
     pipeline, options = _PIPELINES[kind]
     return pipeline(**parts, **options, **settings)
+
+
+def for_task(pipe: Any, has_start: bool, **parts: Any) -> Any:
+    """The same models as a pipeline that takes a start image, a ControlNet in `parts`, or both.
+
+    diffusers' AutoPipeline does this too, but imports every pipeline that there is.
+    """
+    plain = type(pipe).__name__
+    task = "ControlNet" * ("controlnet" in parts) + "Img2Img" * has_start
+    kind = getattr(diffusers, plain.replace("Pipeline", f"{task}Pipeline"))
+    settings = {k: v for k, v in pipe.config.items() if k == "force_zeros_for_empty_prompt"}
+    return kind(**pipe.components | _PIPELINES[plain][1] | settings | parts)
 
 
 def _from_folder(kind: Any, folder: Path, dtype: torch.dtype) -> Any:

@@ -7,13 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from diffusers import (
-    AutoPipelineForImage2Image,
-    AutoPipelineForText2Image,
-    DDIMScheduler,
-    DPMSolverMultistepScheduler,
-    LCMScheduler,
-)
+from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, LCMScheduler
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
@@ -22,6 +16,7 @@ from scadapter.configs.sampling import Control, SamplingConfig
 from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds, slicing
 from scadapter.models.diffusion.caching import adapted_layers, controlnet_caches, unet_caches
 from scadapter.models.diffusion.cheap_steps import CheapSteps
+from scadapter.models.diffusion.pretrained import for_task
 from scadapter.models.diffusion.wrapping import wrapped
 
 _BATCH_PIXELS = 8 * 512 * 512
@@ -85,7 +80,7 @@ def sample(
     else:  # diffusers takes int(steps * strength) steps, and fails on none.
         arguments["strength"] = min(1.0, max(denoise, 1.001 / sampling.steps))
         arguments["image"] = pixels if start is None else start
-    parts: dict[str, Any] = {"add_watermarker": False} if backbone.is_xl else {}
+    parts: dict[str, Any] = {}
     config = backbone.pipe.scheduler.config
     parts["scheduler"] = scheduler or make_scheduler(sampling.scheduler, config)
     check_steps(parts["scheduler"], sampling.steps)
@@ -94,8 +89,7 @@ def sample(
         control_images = make_control_images(pixels, sampling.control)
         arguments["image" if denoise is None else "control_image"] = control_images
         arguments["controlnet_conditioning_scale"] = float(sampling.control_scale)
-    task = AutoPipelineForText2Image if denoise is None else AutoPipelineForImage2Image
-    pipe = task.from_pipe(backbone.pipe, **parts)
+    pipe = for_task(backbone.pipe, denoise is not None, **parts)
     pipe.set_progress_bar_config(**progress or {"disable": True})
     wrappers: list[Any] = []  # The innermost comes first.
     # A callback that is handed more than the latents may change the prompt or the control.
