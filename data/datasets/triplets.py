@@ -25,7 +25,8 @@ class LatentShape(NamedTuple):
     def draw(self, rng: np.random.Generator, time_ids: Tensor) -> Tensors:
         """The noise and the point on the noise schedule, for an image with these `time_ids`."""
         shape = (2, self.channels, int(time_ids[4]) // self.scale, int(time_ids[5]) // self.scale)
-        posterior, noise = torch.from_numpy(rng.standard_normal(shape, np.float32))
+        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))  # Faster than numpy's.
+        posterior, noise = torch.randn(shape, generator=generator)
         time = torch.tensor(rng.random(dtype=np.float32))
         return {"posterior_noise": posterior, "noise": noise, "time": time}
 

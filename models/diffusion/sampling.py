@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, LCMScheduler
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
+lazy import cv2
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.sampling import Control, SamplingConfig
