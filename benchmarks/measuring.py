@@ -1,13 +1,14 @@
 """Time and peak memory of a piece of work, and the table's rows."""
 
 import contextlib
-import functools
 import gc
+import multiprocessing
 import re
 import signal
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ DEVICE = DistributedContext().device
 DTYPE = choose_dtype("auto", DEVICE)
 ON_GPU = DEVICE.type == "cuda"
 _PROBE = torch.ones(1280, 1280)
+_peak = 0.0
 
 
 @dataclass
@@ -27,6 +29,12 @@ class Usage:
     seconds: float = 0.0  # For each item.
     gigabytes: float = 0.0
     correction: float = 1.0  # Of the clock's seconds, for how fast the cores were meanwhile.
+    runs: tuple[float, ...] = ()  # If there were several, `seconds` is their median.
+
+    @classmethod
+    def of_runs(cls, usages: Sequence[Usage]) -> Usage:
+        runs = tuple(one.seconds for one in usages)
+        return cls(statistics.median(runs), max(one.gigabytes for one in usages), runs=runs)
 
 
 @dataclass
@@ -41,6 +49,12 @@ class Row:
     @property
     def ratio(self) -> float:
         return self.theirs.seconds / self.ours.seconds
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The lowest and the highest ratio between any run of ours and any of the baseline's."""
+        ours, theirs = (one.runs or (one.seconds,) for one in (self.ours, self.theirs))
+        return min(theirs) / max(ours), max(theirs) / min(ours)
 
 
 def now() -> float:
@@ -92,24 +106,39 @@ def _product_seconds(matrix: torch.Tensor) -> float:
     return now() - began
 
 
-@functools.cache
 def _usual_probe() -> float:
     """What the probe would take at the peak."""
     return 2 * len(_PROBE) ** 3 / matrix_peak()
 
 
-def timed(work: Callable[[], object], items: int = 1) -> Usage:
+def timed(work: Callable[[], object], items: int = 1, runs: int = 1) -> Usage:
     """A GPU first runs it once, to choose kernels and compile. On a CPU that would take minutes."""
     if ON_GPU:
         work()
-    with measured(items) as usage:
-        work()
-    return usage
+    usages = []
+    for _ in range(runs):
+        with measured(items) as usage:
+            work()
+        usages.append(usage)
+    return Usage.of_runs(usages)
 
 
-@functools.cache
+def in_new_process[Result](job: Callable[..., Result], *arguments: object) -> Result:
+    """So that its memory holds nothing of an earlier job's."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, _set_peak, (matrix_peak(),)) as pool:
+        return pool.submit(job, *arguments).result()
+
+
 def matrix_peak() -> float:
-    """Operations a second in the best of several large products, at the precision in use."""
-    side = 8192 if ON_GPU else 2048
-    matrix = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
-    return 2 * side**3 / min(_product_seconds(matrix) for _ in range(12))
+    """Operations a second in the best of several large products. One figure serves all jobs."""
+    if not _peak:
+        side = 8192 if ON_GPU else 2048
+        matrix = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
+        _set_peak(2 * side**3 / min(_product_seconds(matrix) for _ in range(12)))
+    return _peak
+
+
+def _set_peak(peak: float) -> None:
+    global _peak
+    _peak = peak

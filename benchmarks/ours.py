@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import torch
 from PIL import Image
 
 from benchmarks.measuring import ON_GPU, Usage, measured, timed
+from benchmarks.plan import PHOTOS, Plan
 from scadapter import SCAdapterPipeline
 from scadapter.configs.loading import change_recipe
 from scadapter.configs.recipe import Recipe
-from scadapter.data.imaging.images import find_images
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.data.storage.files import write_json
 from scadapter.data.storage.shards import RENDERINGS, TRAIN
@@ -27,9 +28,7 @@ from scadapter.pipelines.runtime.distributed import DistributedContext
 from scadapter.pipelines.runtime.run_files import read_metrics
 from scadapter.pipelines.runtime.stage_outputs import STYLE_VERSION
 from scadapter.pipelines.stages import adapter, encode, extractor, triplets
-from scadapter.pipelines.standins import DEMO
 
-PHOTOS = find_images(DEMO / "photos")
 CAPTION = "The image shows an animal standing on green grass in front of some trees and a blue sky."
 
 
@@ -52,9 +51,10 @@ class Ours:
             "wandb": {"mode": "disabled"},
         }
         picks = {"photos": count, "paintings": 0, "zero_shot": False}
+        whole = {"sample_images": 0, "crop_probability": 0}  # A crop is no sample at full size.
         self.recipe = change_recipe(
             change_recipe(recipe, small, folder),
-            {"curate": {"picks": picks}, "adapter": {"sample_images": 0}},
+            {"curate": {"picks": picks}, "adapter": whole},
             folder,
         )
         self.run, self.batch = folder / "run", batch
@@ -93,9 +93,8 @@ class Ours:
         with measured() as usage:
             self.until("adapter")
         rows = read_metrics(self.run / "adapter" / "metrics.csv")[1:]
-        usage.seconds = usage.correction / statistics.median(
-            row["samples_per_second"] for row in rows
-        )
+        usage.runs = tuple(usage.correction / row["samples_per_second"] for row in rows)
+        usage.seconds = statistics.median(usage.runs)
         self.until("export")
         shutil.rmtree(self.run / "adapter" / "checkpoints")
         return usage, statistics.median(row["data_wait"] for row in rows)
@@ -132,25 +131,25 @@ class Ours:
         unit = triplets.RenderUnit("timed", RENDERINGS, "warm", samples)
         return timed(lambda: renderer.render(unit), len(samples))
 
-    def sampling(
-        self, content: Image.Image, style: Image.Image, compiled: bool
-    ) -> dict[str, Usage]:
-        """Each preset, and StyleID on the same backbone. Nothing is reused between calls."""
-        pipe = SCAdapterPipeline.from_pretrained(self.run / "export")
-        pipe.set_progress_bar_config(disable=True)
-        method, results = StyleID(pipe.backbone), {}
+    def styleid(self, content: Image.Image, style: Image.Image) -> Usage:
+        """On the same backbone."""
+        method = StyleID(self.context("evaluate").load_backbone())
 
-        def styleid() -> None:
+        def transfer() -> None:
             inverted = [method.invert(to_tensor(style), as_style=True)]
             method.transfer(method.invert(to_tensor(content), as_style=False), inverted)
 
-        results["styleid"] = timed(styleid)
-        if compiled:
-            pipe.compile()
-        for name in ("paper", "default", "fast"):
-            # One small step loads the ControlNet and the LoRA.
-            pipe(content, style, preset=name, num_inference_steps=1, resolution=64)
-            results[name] = timed(
-                partial(pipe, content, style, preset=name, resolution=content.width)
-            )
-        return results
+        return timed(transfer)
+
+
+def our_sampling(export: Path, presets: Sequence[str], plan: Plan) -> dict[str, Usage]:
+    """Nothing is reused between calls."""
+    pipe, usages = SCAdapterPipeline.from_pretrained(export), {}
+    pipe.set_progress_bar_config(disable=True)
+    if plan.compiled:
+        pipe.compile()
+    for name in presets:
+        draw = partial(pipe, *plan.pair, preset=name)
+        draw(num_inference_steps=1, resolution=64)  # It loads the ControlNet and the LoRA.
+        usages[name] = timed(partial(draw, resolution=plan.side), runs=plan.runs)
+    return usages

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from benchmarks.measuring import DEVICE, DTYPE
+from benchmarks.measuring import DEVICE, DTYPE, ON_GPU, Usage, timed
+from benchmarks.plan import PROMPT, Plan, photos
 from scadapter.configs.recipe import Recipe
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.models.diffusion.sampling import make_control_images
@@ -44,9 +46,14 @@ def load_ip_adapter(pipe: Any, path: Path) -> Any:
 
 
 class Plain:
-    """Every frozen model is at the precision at which ours runs the UNet."""
+    """Every frozen model is at the precision at which ours runs the UNet.
 
-    def __init__(self, recipe: Recipe) -> None:
+    It has the switches that diffusers documents and that leave the picture alone: fused attention,
+    channels-last and, if ours is `compiled`, a compiled UNet. Fused projections would shut out the
+    IP-Adapter's processors.
+    """
+
+    def __init__(self, recipe: Recipe, compiled: bool = False) -> None:
         models = recipe.models
         folders = {
             "controlnet": (diffusers.ControlNetModel, models.canny),
@@ -64,6 +71,10 @@ class Plain:
         ).to(DEVICE)
         self.pipe.scheduler = diffusers.DDIMScheduler.from_config(self.pipe.scheduler.config)
         self.pipe.set_progress_bar_config(disable=True)
+        for network in (self.pipe.unet, self.pipe.controlnet, self.pipe.vae):
+            network.to(memory_format=torch.channels_last)
+        if compiled:
+            self.pipe.unet.compile()
         name = f"local-dir:{hub.locate(models.location('clip'), hub.OPEN_CLIP)}"
         clip, self.preprocess = open_clip.create_model_from_pretrained(name)
         self.clip = clip.visual.eval().requires_grad_(False).to(DEVICE, DTYPE)
@@ -130,7 +141,7 @@ class Plain:
         trained = [w for name, w in unet.named_parameters() if "_ip." in name or "hid_proj" in name]
         for weight in trained:
             weight.requires_grad_(True).data = weight.data.float()
-        return torch.optim.AdamW(trained, 1e-4)
+        return torch.optim.AdamW(trained, 1e-4, fused=ON_GPU)
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
@@ -158,3 +169,25 @@ class Plain:
         optimiser.zero_grad()
         mse_loss(predicted.float(), noise.float()).backward()
         optimiser.step()
+
+
+def plain_sampling(recipe: Recipe, plan: Plan) -> Usage:
+    plain = Plain(recipe, plan.compiled)
+    plain.warm_up()
+    plain.add_ip_adapter()
+    return timed(lambda: plain.stylize(*plan.pair), runs=plan.runs)
+
+
+def plain_stages(recipe: Recipe, plan: Plan) -> dict[str, Usage]:
+    plain, batch = Plain(recipe, plan.compiled), photos(plan.batch, recipe.resolution)
+    content, fitted = plan.pair[0], photos(plan.fitted, recipe.resolution)
+    plain.warm_up()
+    usages = {
+        "triplets": timed(lambda: plain.render(content, PROMPT)),
+        "extractor": timed(lambda: plain.fit_projector(fitted), plan.fitted),
+        "encoding": timed(lambda: plain.encode(batch), plan.batch),
+    }
+    plain.add_ip_adapter()
+    step = partial(plain.train_step, batch, plain.optimiser())
+    step()
+    return usages | {"training": timed(step, plan.batch, plan.runs)}

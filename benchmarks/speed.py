@@ -1,7 +1,7 @@
 """`make bench`: each job against the plain way, on the real architectures, in one run."""
 
 import argparse
-import gc
+import contextlib
 import os
 import re
 import subprocess
@@ -13,118 +13,135 @@ from typing import Any
 
 import torch
 
-from benchmarks.measuring import DEVICE, DTYPE, ON_GPU, Row, Usage, matrix_peak, measured, timed
-from benchmarks.ours import PHOTOS, Ours
-from benchmarks.plain import Plain
+from benchmarks.measuring import DEVICE, DTYPE, ON_GPU, Row, in_new_process, matrix_peak
+from benchmarks.ours import Ours, our_sampling
+from benchmarks.plain import plain_sampling, plain_stages
+from benchmarks.plan import PROMPT, Plan, photos
 from benchmarks.real_models import snapshot
+from benchmarks.stydiff import stydiff_usages
 from scadapter.commands import set_up_logging
 from scadapter.configs.errors import UserError
-from scadapter.configs.loading import load_recipe
+from scadapter.configs.loading import change_recipe, load_recipe
 from scadapter.configs.recipe import Recipe
+from scadapter.configs.registry import find_method
 from scadapter.data.storage.files import write_json
 from scadapter.models.loading import hub
+from scadapter.models.loading.weight_files import locate_model
 from scadapter.pipelines.estimates import operations
-from scadapter.pipelines.evaluation.scoring import square
 
 RESULTS = Path(__file__).parent / "results"
-PROMPT = "an oil painting"
 PIPELINE = "diffusers' ControlNet pipeline with an IP-Adapter, 50 steps"
 # The work, its baseline, and the target ratios on a CPU and on an H100.
 JOBS: dict[str, tuple[str, str, float, float]] = {
     "training": ("training, {full} px", "live encoders, diffusers' IP-Adapter processors", 2, 3),
-    "paper": ("sampling, `paper`, {side} px", PIPELINE, 1.15, 1.8),
-    "default": ("sampling, `default`", "the same", 3, 5),
+    "paper": ("sampling, `paper`, {side} px", PIPELINE, 2, 2),
+    "default": ("sampling, `default`", "the same", 6, 6),
     "fast": ("sampling, `fast`", "the same", 10, 15),
     "styleid": ("sampling, `default`", "StyleID, with its two inversions", 3, 8),
     "triplets": ("triplets, {side} px", "one at a time through diffusers, 50 steps", 3, 6),
     "extractor": ("extractor, with encoding", "targets once, then 10 live epochs", 5, 5),
+    "plus training": ("`plus`, training without crops", "as for training", 2, 3),
+    "plus paper": ("`plus`, sampling, `paper`", "as for sampling", 2, 2),
+    "plus default": ("`plus`, sampling, `default`", "the same", 6, 6),
+    "step": ("training, {side} px", "each input encoded in every step", 1.5, 1.5),
+    "picture": ("a picture", "diffusers' img2img pipeline, at the same steps", 1.5, 1.5),
 }
+type Measured = tuple[list[Row], dict[str, float]]
 
 
 def with_models(name: str, cache: Path) -> tuple[Recipe, str]:
     """The real weights if all are in the hub's cache, or else random ones. Nothing is fetched."""
     recipe = load_recipe(name)
-    named = {f"models.{role}": location for role, location in recipe.models if location}
-    try:
+    named = {f"models.{role}": one for role, one in recipe.models if one and role != "vdvae"}
+    loras = {f"presets.{key}.lora": one.lora for key, one in recipe.presets.items() if one.lora}
+    with contextlib.suppress(UserError):
         for role, location in recipe.models:
-            _ = location and hub.locate(location, hub.LAYOUTS[role], download=False)
-        hub.locate_file(str(recipe.presets["fast"].lora), download=False)
+            _ = location and locate_model(role, location, download=False)
+        for location in loras.values():
+            hub.locate_file(location, download=False)
         return recipe, "real"
-    except UserError:
-        named["presets.fast.lora"] = recipe.presets["fast"].lora
-    if not snapshot(cache, named["presets.fast.lora"]).exists():
+    paths = {key: snapshot(cache, location) for key, location in (named | loras).items()}
+    paths |= {"models.vdvae": cache / "vdvae.th"} if recipe.models.vdvae else {}
+    if not all(path.exists() for path in paths.values()):
         subprocess.run([sys.executable, "-m", "benchmarks.real_models", cache, name], check=True)
-    return load_recipe(name, [f"{k}={snapshot(cache, v)}" for k, v in named.items()]), "random"
+    return load_recipe(name, [f"{key}={path}" for key, path in paths.items()]), "random"
 
 
-def plain_usages(recipe: Recipe, side: int, batch: int, fitted: int) -> dict[str, Usage]:
-    plain, (content, style) = Plain(recipe), (square(path, side) for path in PHOTOS[:2])
-    images = [square(path, recipe.resolution) for path in PHOTOS[: max(batch, fitted)]]
-    plain.warm_up()
-    usages = {"triplets": timed(lambda: plain.render(content, PROMPT))}
-    usages["extractor"] = timed(lambda: plain.fit_projector(images[:fitted]), fitted)
-    usages["encoding"] = timed(lambda: plain.encode(images[:batch]), batch)
-    plain.add_ip_adapter()
-    usages["sampling"] = timed(lambda: plain.stylize(content, style))
-    optimiser, steps = plain.optimiser(), 10 if ON_GPU else 2
-    plain.train_step(images[:batch], optimiser)
-    with measured(steps * batch) as usages["training"]:
-        for _ in range(steps):
-            plain.train_step(images[:batch], optimiser)
-    return usages
+def make_row(name: str, recipe: Recipe, plan: Plan, *measures: Any) -> Row:
+    """The `measures` are our usage, the baseline's, and our operations."""
+    work, baseline, *targets = JOBS[name]
+    ours, theirs, count = measures
+    work = work.format(side=plan.side, full=recipe.resolution)
+    return Row(work, baseline, ours, theirs, count, targets[ON_GPU])
 
 
-def benchmark(recipe: Recipe, folder: Path, compiled: bool) -> tuple[list[Row], dict[str, float]]:
-    side, batch, fitted = recipe.resolution, recipe.trainer.batch_size, 64
-    if not ON_GPU:
-        side, batch, fitted = min(side, 256), 1, 6
-    unit = operations.measure_models(recipe)
-    sampled = operations.measure_models(recipe.model_copy(update={"resolution": side}))
-    plain = plain_usages(recipe, side, batch, fitted)
-    gc.collect()
-    ours = Ours(recipe, folder, batch)
-    encoding, cached_bytes = ours.encoding()
-    extraction = ours.extraction([square(path, recipe.resolution) for path in PHOTOS[:fitted]])
-    training, waited = ours.training()
-    loader, rendering = ours.loader_rate(), ours.rendering(side, PROMPT)
-    sampling = ours.sampling(square(PHOTOS[0], side), square(PHOTOS[1], side), compiled)
+def our_stages(recipe: Recipe, folder: Path, plan: Plan, is_all: bool) -> dict[str, Any]:
+    """Leaves an export in `folder`."""
+    ours, found = Ours(recipe, folder, plan.batch), dict[str, Any]()
+    if is_all:
+        found["encoding"], found["cached_bytes"] = ours.encoding()
+        found["extractor"] = ours.extraction(photos(plan.fitted, recipe.resolution))
+    ours.until("extractor")
+    found["training"], found["waited"] = ours.training()
+    found["loader"] = ours.loader_rate()
+    if is_all:
+        found["triplets"] = ours.rendering(plan.side, PROMPT)
+        found["styleid"] = ours.styleid(*plan.pair)
+    return found
 
-    presets, triplets = recipe.presets | {"default": recipe.sampling}, recipe.triplets
 
-    def row(name: str, ours: Usage, theirs: Usage, count: float) -> Row:
-        work, baseline, *targets = JOBS[name]
-        return Row(
-            work.format(side=side, full=recipe.resolution),
-            baseline,
-            ours,
-            theirs,
-            count,
-            targets[ON_GPU],
-        )
+def benchmark(recipe: Recipe, folder: Path, plan: Plan) -> Measured:
+    """SCAdapter as the `recipe` has it, and then with `plus`, against the same baselines."""
+    unit, images = operations.measure_models(recipe), recipe.curate.limit or 0
+    sampled = operations.measure_models(recipe.model_copy(update={"resolution": plan.side}))
+    plain = in_new_process(plain_stages, recipe, plan)
+    plain_picture = in_new_process(plain_sampling, recipe, plan)
+    rows, figures = [], {}
+    for prefix, variant in (
+        ("", recipe),
+        ("plus ", change_recipe(recipe, {"extends": "plus"}, folder)),
+    ):
+        scratch = Path(tempfile.mkdtemp(dir=folder))
+        ours = in_new_process(our_stages, variant, scratch, plan, not prefix)
+        presets = ["paper", "default", *["fast"] * (not prefix)]
+        ours |= in_new_process(our_sampling, scratch / "run/export", presets, plan)
+        measures = {"training": (ours["training"], plain["training"], unit.training)}
+        for name in presets:
+            preset = variant.presets.get(name, variant.sampling)
+            count = operations.sampling_cost(sampled, preset, same_halves=sampled.has_same_halves)
+            measures[name] = ours[name], plain_picture, count + 3 * sampled.clip
+        if not prefix:
+            rendered = operations.sampling_cost(
+                sampled, recipe.triplets.sampling, recipe.triplets.denoise
+            )
+            measures |= {
+                "styleid": (ours["default"], ours["styleid"], measures["default"][2]),
+                "triplets": (ours["triplets"], plain["triplets"], rendered + sampled.encoding),
+                "extractor": (ours["extractor"], plain["extractor"], 2 * unit.clip),
+            }
+            encoding = ours["encoding"].seconds
+            figures = {
+                "cache_seconds_per_image": encoding,
+                "cache_bytes_per_image": ours["cached_bytes"],
+                "passes_at_which_the_cache_pays": encoding / plain["encoding"].seconds,
+                "recipe_operations_over_plain": operations.share_of_plain(recipe, unit, images),
+            }
+        rows += [make_row(prefix + name, recipe, plan, *one) for name, one in measures.items()]
+        figures[f"{prefix}loader_samples_per_second"] = ours["loader"]
+        figures[f"{prefix}data_wait"] = ours["waited"]
+    return rows, figures
 
-    def cost(preset: str) -> float:
-        return (
-            operations.sampling_cost(sampled, presets[preset], same_halves=sampled.has_same_halves)
-            + 3 * sampled.clip
-        )
 
-    rendered = operations.sampling_cost(sampled, triplets.sampling, triplets.denoise)
-    rows = [
-        row("training", training, plain["training"], unit.training),
-        *(row(n, sampling[n], plain["sampling"], cost(n)) for n in ("paper", "default", "fast")),
-        row("styleid", sampling["default"], sampling["styleid"], cost("default")),
-        row("triplets", rendering, plain["triplets"], rendered + sampled.encoding),
-        row("extractor", extraction, plain["extractor"], 2 * unit.clip),
-    ]
-    images = recipe.curate.limit or 0
-    return rows, {
-        "loader_samples_per_second": loader,
-        "data_wait": waited,
-        "cache_seconds_per_image": encoding.seconds,
-        "cache_bytes_per_image": cached_bytes,
-        "passes_at_which_the_cache_pays": encoding.seconds / plain["encoding"].seconds,
-        "recipe_operations_over_plain": operations.share_of_plain(recipe, unit, images),
+def benchmark_stydiff(recipe: Recipe, folder: Path, plan: Plan) -> Measured:
+    ours, plain = (
+        in_new_process(stydiff_usages, recipe, folder, plan, is_plain) for is_plain in (False, True)
+    )
+    unit = operations.measure_models(recipe.model_copy(update={"resolution": plan.side}))
+    counts = {
+        "step": find_method(recipe.method).cost(recipe, unit).training,
+        "picture": operations.sampling_cost(unit, recipe.sampling, recipe.sampling.denoise),
     }
+    return [make_row(n, recipe, plan, ours[n], plain[n], counts[n]) for n in counts], {}
 
 
 def hardware() -> str:
@@ -136,25 +153,32 @@ def hardware() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=["sd15", "sdxl"] if ON_GPU else ["sd15"])
+    parser.add_argument("recipes", nargs="*", default=["sd15", *["sdxl"] * ON_GPU, "stydiff"])
+    parser.add_argument("--runs", type=int, default=3, help="of each row of training and sampling")
     parser.add_argument("--models", type=Path, help="keep the random weights in this folder")
     parser.add_argument("--eager", action="store_true", help="on a GPU, sample without compiling")
     set_up_logging()
     arguments, peak = parser.parse_args(), matrix_peak()
     results: dict[str, Any] = {"version": 1, "hardware": hardware(), "torch": torch.__version__}
     results |= {"precision": str(DTYPE), "matrix_peak": peak}
-    lines = ["| work | baseline | seconds | ratio | target | GB | of peak |", "|---" * 7 + "|"]
+    lines = [
+        "| work | baseline | seconds | ratio | spread | target | GB | of peak |",
+        "|---" * 8 + "|",
+    ]
     notes = [
         f"{hardware()}; {DTYPE} on {DEVICE.type}; {peak / 1e9:,.0f} GFLOP/s in a matrix product"
     ]
     for name in arguments.recipes:
         with tempfile.TemporaryDirectory() as folder:
             recipe, weights = with_models(name, arguments.models or Path(folder) / "models")
-            rows, figures = benchmark(recipe, Path(folder), ON_GPU and not arguments.eager)
+            plan = Plan.of(recipe, arguments.runs, ON_GPU and not arguments.eager)
+            measure = benchmark_stydiff if recipe.method == "stydiff" else benchmark
+            rows, figures = measure(recipe, Path(folder), plan)
         for row in rows:
             lines.append(
                 f"| {name} {row.work} | {row.baseline} | {row.ours.seconds:.3g} / "
-                f"{row.theirs.seconds:.3g} | {row.ratio:.2f} | {row.target} | "
+                f"{row.theirs.seconds:.3g} | {row.ratio:.2f} | "
+                f"{row.spread[0]:.2f} to {row.spread[1]:.2f} | {row.target} | "
                 f"{row.ours.gigabytes:.1f} / {row.theirs.gigabytes:.1f} | "
                 f"{row.operations / row.ours.seconds / peak:.0%} |"
             )

@@ -191,6 +191,15 @@ class Recipe(BaseConfig):
         """`document`, under dotted keys."""
         return flatten(self.document(defaults))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its class is made at run time, so another process must make that first."""
+        methods = frozenset(type(self).model_fields.keys() - Recipe.model_fields.keys())
+        return _rebuilt, (methods, self.document())
+
+
+def _rebuilt(methods: frozenset[str], document: dict[str, Any]) -> Recipe:
+    return recipe_schema(methods).model_validate(document)
+
 
 @functools.cache
 def recipe_schema(methods: frozenset[str]) -> type[Recipe]:

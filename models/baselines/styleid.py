@@ -51,13 +51,18 @@ class StyleID:
     def invert(self, pixels: Tensor, as_style: bool) -> Inversion:
         """Invert images ([B,] 3, H, W). Styles keep keys and values, and contents queries."""
         seen = {}
+        # A teacher shows one content in several styles, and it is inverted once for all of them.
+        images, rows = pixels.reshape(-1, *pixels.shape[-3:]).unique_consecutive(
+            return_inverse=True, dim=0
+        )
 
         def record(timestep: int, layer: str, own: Projected) -> Projected:
-            seen[timestep, layer] = tuple(part.cpu() for part in (own[1:] if as_style else own[:1]))
+            kept = own[1:] if as_style else own[:1]
+            seen[timestep, layer] = tuple(part[rows].cpu() for part in kept)
             return own
 
-        latents = self.backbone.encode(pixels.reshape(-1, *pixels.shape[-3:]))
-        return Inversion(self._walk(DDIMInverseScheduler, latents, record), seen)
+        latents = self._walk(DDIMInverseScheduler, self.backbone.encode(images), record)
+        return Inversion(latents[rows], seen)
 
     @torch.no_grad()
     def transfer(self, content: Inversion, styles: list[Inversion]) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, LCMScheduler
+from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 lazy import cv2
@@ -57,6 +58,7 @@ def sample(
     denoise: float | None = None,
     *,
     start: Tensor | None = None,
+    start_latents: Tensor | None = None,
     negative: PromptEmbeds | None = None,
     scheduler: Any = None,
     progress: dict[str, Any] | None = None,
@@ -65,8 +67,9 @@ def sample(
     """Sample one batch, and return its pixels (B, 3, H, W) in fp32.
 
     `pixels` gives the size, and is what the ControlNet sees. Without `denoise`, sampling starts
-    from pure noise. With it, `start` (by default `pixels`) is noised that far. `scheduler` replaces
-    the one that `sampling` names, `progress` goes to tqdm, and `options` to diffusers' pipeline.
+    from pure noise. With it, `start_latents` or `start` (by default `pixels`) is noised that far.
+    `scheduler` replaces the one that `sampling` names, `progress` goes to tqdm, and `options` to
+    diffusers' pipeline.
     """
     negative = negative or backbone.encode_text([None] * len(pixels))
     arguments = backbone.prompt_arguments(text, negative) | {
@@ -91,6 +94,10 @@ def sample(
         arguments["controlnet_conditioning_scale"] = float(sampling.control_scale)
     pipe = for_task(backbone.pipe, denoise is not None, **parts)
     pipe.set_progress_bar_config(**progress or {"disable": True})
+    if start_latents is not None:  # diffusers takes latents as its image only with 4 channels.
+        pipe.prepare_latents = _noising(
+            start_latents.to(backbone.dtype), pipe.scheduler, generators
+        )
     wrappers: list[Any] = []  # The innermost comes first.
     # A callback that is handed more than the latents may change the prompt or the control.
     if options.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
@@ -110,6 +117,11 @@ def sample(
             "Sampling gave non-finite pixels. In fp16, use bf16 or an fp16-safe models.vae."
         )
     return images
+
+
+def _noising(latents: Tensor, scheduler: Any, generators: Sequence[torch.Generator]) -> Any:
+    noise = randn_tensor(latents.shape, list(generators), latents.device, latents.dtype)
+    return lambda _, timesteps, *__: scheduler.add_noise(latents, noise, timesteps)
 
 
 def check_steps(scheduler: Any, steps: int) -> None:

@@ -67,23 +67,20 @@ def sample_transfers(
 
     The requests have one working size, and either all or none of them have a content, or a mask.
     """
-
-    def first_picture(request: Request) -> Tensor:
-        if not request.content:
-            return torch.zeros(3, *request.working_size[::-1])
-        if preset.start != "adain":
-            return request.content.pixels
-        return latent_adain(backbone, request.content, request.styles, weights, omega)
-
     if not requests[0].content:
         preset = preset.model_copy(update={"start": "noise", "control": "none"})
     with _tiling(backbone.pipe.vae, requests[0].working_size), few_step_lora(backbone, preset.lora):
         if requests[0].mask:
             earlier = options.get("callback_on_step_end")
             options["callback_on_step_end"] = _masking(backbone, requests, earlier)
-        pixels = start = torch.stack(list(map(first_picture, requests)))
-        if preset.control in ("grey", "canny"):  # The start's contrast is no longer the content's.
-            pixels = torch.stack([one.content.pixels for one in requests if one.content])
+        contents, latents = [one.content for one in requests if one.content], None
+        blank = torch.zeros(len(requests), 3, *requests[0].working_size[::-1])
+        pixels = torch.stack([one.pixels for one in contents]) if contents else blank
+        if preset.start == "adain":
+            pairs = zip(contents, (one.styles for one in requests), strict=True)
+            latents = torch.cat([latent_adain(backbone, *pair, weights, omega) for pair in pairs])
+            if preset.control == "tile":  # It would bring the content's colours back.
+                pixels = backbone.decode(latents).clamp(0, 1).cpu()
         denoise = preset.denoise * (omega if preset.denoise_follows_omega else 1)
         results = sample(
             backbone,
@@ -92,7 +89,7 @@ def sample_transfers(
             backbone.encode_text([one.prompt for one in requests]),
             [one.generator for one in requests],
             None if preset.start == "noise" else denoise,
-            start=start,
+            start_latents=latents,
             negative=backbone.encode_text([one.negative_prompt or None for one in requests]),
             cross_attention_kwargs=conditioning,
             **options,
@@ -128,15 +125,14 @@ def latent_adain(
     weights: Sequence[float] = (1.0,),
     omega: float = 1.0,
 ) -> Tensor:
-    """The content, with the mean and deviation of the styles' latents: pixels (3, H, W)."""
+    """The content's latents, with the mean and deviation of the styles': (1, C, h, w)."""
 
     def measure(pixels: Tensor) -> Tensor:
         return channel_statistics(backbone.encode(pixels))
 
     latents = _latents(backbone, content)
     statistics = [style.cached((backbone.pipe.vae, "statistics"), measure) for style in styles]
-    shifted = adain(latents, blend(statistics, weights).to(latents), omega)
-    return backbone.decode(shifted)[0].clamp(0, 1).cpu()
+    return adain(latents, blend(statistics, weights).to(latents), omega)
 
 
 def _latents(backbone: Backbone, picture: InputImage) -> Tensor:

@@ -19,6 +19,7 @@ from scadapter.models.teachers.renderer import TeacherConfig
 
 ASSUMED_RATE = 150e12  # A GPU's operations a second, for turning a count into hours.
 PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
+PLAIN_SAMPLING = {"steps": PLAIN_STEPS, "guidance_cutoff": 1, "cache_interval": 1}
 _JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
 _TYPICAL_ASPECT = 1.4
 _RECORD_BYTES = 8000  # A sample's metadata, tar headers and index entry.
@@ -105,8 +106,12 @@ def stage_costs(
 ) -> dict[str, Cost]:
     """Each stage's cost for a method that trains on triplets, from a source of `images` images.
 
-    The `plain` way has no cache, renders in 50 steps, and trains the projector by 10 live epochs.
+    The `plain` way has no cache and no crops. It renders in 50 whole steps, and trains the
+    projector by 10 live epochs.
     """
+    if plain:
+        uncropped = recipe.adapter.model_copy(update={"crop_probability": 0})
+        recipe = recipe.model_copy(update={"adapter": uncropped})
     picks, settings = recipe.curate.picks, recipe.adapter
     contents = min(images, picks.photos + picks.paintings) + recipe.curate.held_out
     styles, renderings = recipe.styles.values(), contents * len(recipe.style_names)
@@ -119,7 +124,7 @@ def stage_costs(
     trained = sum(bool(style.examples or style.keywords or style.imitate) for style in styles)
     controls = min(contents, CALIBRATION_IMAGES) + min(contents, PALETTE_ONLY_IMAGES)
     controls *= recipe.triplets.keep.min_style is None
-    steps = recipe.triplets.sampling.model_copy(update={"steps": PLAIN_STEPS} if plain else {})
+    steps = recipe.triplets.sampling.model_copy(update=PLAIN_SAMPLING if plain else {})
     rendering = sum(
         sampling_cost(unit, steps, style.denoise or recipe.triplets.denoise) + unit.encoding
         for style in styles
@@ -146,11 +151,18 @@ def stage_costs(
 
 
 def _teaching_cost(recipe: Recipe, style: StyleConfig, unit: UnitCosts) -> float:
-    """StyleID inverts two images and samples one. A teacher network is too small to count."""
+    """StyleID inverts a reference and samples once. A teacher network is too small to count.
+
+    It inverts the content once for its renderings in a batch. A partial one is in another batch.
+    """
     if recipe.models.teacher or style.renderer != "teacher":
         return 0
     steps = TeacherConfig(**style.options).steps
-    return 3 * steps * unit.unet + 2 * unit.vae_encode + unit.vae_decode
+    together = min(style.renderings, recipe.trainer.batch_size)
+    inversions = 1 + min(
+        1, 1 / together + 1 / recipe.trainer.batch_size + recipe.triplets.partial_share
+    )
+    return inversions * (steps * unit.unet + unit.vae_encode) + steps * unit.unet + unit.vae_decode
 
 
 def pair_costs(recipe: Recipe, unit: UnitCosts, images: dict[str, int]) -> dict[str, Cost]:

@@ -45,7 +45,8 @@ def make_styler(context: Context, pipe: SCAdapterPipeline) -> Styler:
     @torch.no_grad()
     def adain(content: InputImage, styles: Sequence[InputImage], _: int) -> list[Image.Image]:
         backbone = pipe.backbone
-        return [to_image(latent_adain(backbone, content, [style])) for style in styles]
+        shifted = (latent_adain(backbone, content, [style]) for style in styles)
+        return [to_image(backbone.decode(latents)[0]) for latents in shifted]
 
     if settings.baseline == "styleid":
         return _StyleIDStyler(StyleID(pipe.backbone), pipe.batch_size)

@@ -1,3 +1,4 @@
+import pickle
 import typing
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def load_text(folder, content):
 def test_a_resolved_recipe_is_a_recipe(name, tmp_path):
     recipe = load_recipe(name)
     assert load_text(tmp_path, dump_recipe(recipe).encode()) == recipe
+    assert pickle.loads(pickle.dumps(recipe)) == recipe
 
 
 @pytest.mark.parametrize(("name", "resolution"), [("sd15", 512), ("sdxl", 1024)])

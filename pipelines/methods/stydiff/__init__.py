@@ -36,7 +36,9 @@ def _count_layers(path: Path, modified: int) -> int:
 def _cost(recipe: Recipe, unit: UnitCosts) -> SampleCost:
     """The content is encoded, and half of the styles. Both UNet passes and a decoding train."""
     frozen, trained = 1.5 * unit.vae_encode, 2 * unit.unet + unit.vae_decode
-    return SampleCost(frozen + TRAINING_FACTOR * trained, frozen + trained)
+    # The residuals enter with the skip connections, so no gradient goes below the up blocks.
+    training = 2 * unit.training_from(["up_blocks.0.resnets"]) + TRAINING_FACTOR * unit.vae_decode
+    return SampleCost(frozen + training, frozen + trained)
 
 
 METHOD = Method(
