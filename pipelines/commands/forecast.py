@@ -19,7 +19,7 @@ from scadapter.pipelines.runner.launch import count_devices
 from scadapter.pipelines.runner.planning import stages_of
 from scadapter.pipelines.runner.staleness import stage_statuses
 from scadapter.pipelines.runtime.distributed import DistributedContext
-from scadapter.pipelines.runtime.run_files import read_counts
+from scadapter.pipelines.runtime.run_files import MANIFEST, read_counts
 from scadapter.pipelines.training.batch_plan import split_batch
 lazy from scadapter.models.diffusion.precision import choose_precision
 lazy from scadapter.pipelines.estimates import memory, operations
@@ -52,6 +52,7 @@ class Forecast:
         sources = self.recipe.sources.items()
         limits = {stage: one.limit * len(one.parts) for stage, one in sources if one.limit}
         done = self._finished & self.recipe.sources.keys()
+        done = {stage for stage in done if (self.run / stage / MANIFEST).exists()}
         return limits | {stage: read_counts(self.run, stage)["images"] for stage in done}
 
     @property
@@ -64,9 +65,8 @@ class Forecast:
 
     @cached_property
     def _finished(self) -> set[str]:
-        return {
-            s.stage.name for s in stage_statuses(self.recipe, self.run, ()) if s.state == "finished"
-        }
+        """With those whose files are gone, and which no stage needs."""
+        return {s.stage.name for s in stage_statuses(self.recipe, self.run, ()) if s.is_done}
 
     @cached_property
     def _unit(self) -> UnitCosts | None:

@@ -50,9 +50,7 @@ def check_folder(recipe: Recipe, run: Path) -> None:
 
 def check_inputs(recipe: Recipe, statuses: list[StageStatus]) -> None:
     """Check the images that stages will start from, so that a typing mistake deletes nothing."""
-    states = {
-        status.stage.name: "finished" if status.is_done else status.state for status in statuses
-    }
+    waiting = {status.stage.name for status in statuses if not status.is_done}
     for status in statuses[: len(recipe.sources)]:
         stage, settings = status.stage.name, recipe.sources[status.stage.name]
         rereads = status.lost or f"{stage}.held_out" in status.changes
@@ -64,14 +62,14 @@ def check_inputs(recipe: Recipe, statuses: list[StageStatus]) -> None:
             source = find_source(part, stage)
             if status.state != "new":
                 source.try_out(part)
-    if recipe.triplets.reject and states["triplets"] != "finished":
+    if recipe.triplets.reject and "triplets" in waiting:
         read_keys(Path(recipe.triplets.reject))
-    if recipe.triplets.source and states["triplets"] != "finished":
+    if recipe.triplets.source and "triplets" in waiting:
         list_triplets(recipe.triplets.source)
     for name, style in recipe.styles.items():
-        if style.examples and states["loras"] != "finished":
+        if style.examples and "loras" in waiting:
             count_examples(name, style.examples)
-    if states["evaluate"] != "finished":
+    if "evaluate" in waiting:
         check_protocols(recipe.evaluate)
         full = load_recipe(recipe.scale_to) if recipe.scale_to else recipe
         if full.stages != recipe.stages:
@@ -127,7 +125,10 @@ def prepare_folder(
             status.state = "unfinished" if status.outdated else "new"
     for status in statuses:
         # Jobs that come later must not decide again which images it takes.
-        status.begin() if status.is_adding else status.note_moves()
+        if status.is_adding:
+            status.begin()
+        else:
+            status.note_moves()
     if not (run / RUN_CONFIG).exists() or differs_from_saved(recipe, run):
         save_recipe(recipe, run)
 

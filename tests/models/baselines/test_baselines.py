@@ -90,3 +90,16 @@ def test_colour_transfer_gives_the_styles_mean_and_covariance():
     ours, theirs = transfer_colours(content, mean_palette([style])).flatten(1), style.flatten(1)
     torch.testing.assert_close(ours.mean(1), theirs.mean(1))
     torch.testing.assert_close(ours.cov(), theirs.cov(), atol=2e-6, rtol=0)
+
+
+def test_styleid_inverts_a_repeated_content_once(backbone):
+    method, sizes = styleid.StyleID(backbone, 2), []
+    one, other = (to_tensor(picture(number, (32, 32))) for number in (1, 2))
+    with backbone.unet.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0]))):
+        both = method.invert(torch.stack([one, one, other]), as_style=False)
+    assert sizes == [2, 2]
+    for row, pixels in enumerate((one, one, other)):
+        alone = method.invert(pixels, as_style=False)
+        torch.testing.assert_close(both.noise[row], alone.noise[0], atol=1e-3, rtol=1e-3)
+        for key, (query,) in alone.seen.items():
+            torch.testing.assert_close(both.seen[key][0][row], query[0], atol=1e-3, rtol=1e-3)

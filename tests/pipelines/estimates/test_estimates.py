@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -140,3 +141,8 @@ def test_a_vae_that_is_widened_in_fp16_has_an_estimate(smoke_xl):
         for one in ("fp16", "fp32")
     )
     assert 0 < half.training < full.training
+
+
+def test_a_stage_that_was_deleted_to_free_the_disk_is_not_work_that_is_left(copied):
+    shutil.rmtree(copied / "encode")
+    assert "nothing is left" in cli("doctor", copied, "--out", copied)[1]

@@ -84,7 +84,7 @@ def test_the_controlnet_sees_the_content_in_both_terms_and_changes_the_loss(plus
     module = build_module(context_of(plus, "adapter", *settings))
     shards, table, _ = taught(plus)
     batch = module.load(0, range(4))
-    for part in batch:
+    for part in batch.by_term.values():
         originals = [table.get(key[:16], "original").sample_id for key in part.keys]
         pixels = torch.stack([to_tensor(shards.read(one).image()) for one in originals])
         assert_close(part.control, make_control_images(pixels, "canny"))

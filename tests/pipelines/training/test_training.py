@@ -167,15 +167,25 @@ def test_stopped_on_two_deepspeed_ranks_and_resumed_on_one_process(smoke, untrai
     assert_same_training(untrained, smoke)
 
 
+def trained_twice(untrained, tmp_path, monkeypatch, *settings):
+    """Train the run straight through. Returns a copy of it that was stopped and resumed."""
+    resumed = shutil.copytree(untrained, tmp_path / "resumed")
+    run(untrained, *ONLY, *settings)
+    stopped_at(resumed, 7, monkeypatch, *settings)
+    run(resumed, *ONLY, *settings)
+    return resumed
+
+
+def test_crops_resume_exactly_and_change_the_weights(smoke, untrained, tmp_path, monkeypatch):
+    resumed = trained_twice(untrained, tmp_path, monkeypatch, "adapter.crop_probability=0.5")
+    assert weight_gap(resumed, untrained) == 0 < weight_gap(untrained, smoke)
+
+
 def test_ema_is_the_running_average_is_exported_and_resumes_exactly(
     untrained, monkeypatch, tmp_path
 ):
     ema = ["adapter.ema_decay=0.5", "adapter.checkpoint_every=1"]
-    resumed = shutil.copytree(untrained, tmp_path / "resumed")
-    run(untrained, *ONLY, *ema)
-    stopped_at(resumed, 7, monkeypatch, *ema)
-    run(resumed, *ONLY, *ema)
-    assert weight_gap(resumed, untrained) == 0
+    assert weight_gap(trained_twice(untrained, tmp_path, monkeypatch, *ema), untrained) == 0
     checkpoints = list_checkpoints(untrained / "adapter")
     assert list(checkpoints) == [6, 10, 11, 12]  # The best so far, and the latest three.
     before, last = load_checkpoint(checkpoints[11]), load_checkpoint(checkpoints[12])
@@ -306,10 +316,7 @@ def test_a_schedule_is_diffusers_own(name):
 
 def test_a_schedule_and_min_snr_resume_exactly(smoke, untrained, tmp_path, monkeypatch):
     settings = ["adapter.lr_schedule=cosine", "adapter.snr_gamma=0.5"]
-    resumed = shutil.copytree(untrained, tmp_path / "resumed")
-    run(untrained, *ONLY, *settings)
-    stopped_at(resumed, 7, monkeypatch, *settings)
-    run(resumed, *ONLY, *settings)
+    resumed = trained_twice(untrained, tmp_path, monkeypatch, *settings)
     assert weight_gap(resumed, untrained) == 0
     assert column(resumed, "learning_rate")[8] == pytest.approx(5e-5)
     assert sum(column(resumed, "loss_vanilla")) < 0.9 * sum(column(smoke, "loss_vanilla"))
