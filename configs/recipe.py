@@ -31,6 +31,7 @@ _ONLY_FOR: dict[Data, tuple[str, ...]] = {
         *("max_aspect", "styles", "curate.picks", "loras", "triplets", "encode", "extractor"),
         *("adapter.network", "adapter.init", "adapter.consistency_*", "adapter.drop_*"),
         *("adapter.rendering_share", "adapter.controlnet", "adapter.crop_probability"),
+        "adapter.teacher_share",
         *("adapter.features", "evaluate.contents", "evaluate.clusters"),
     ),
     "pairs": ("pairs",),
@@ -88,8 +89,12 @@ class Recipe(BaseConfig):
             raise ValueError("styles is missing or empty. Set it")
         if ORIGINAL in self.styles:
             raise ValueError(f"styles.{ORIGINAL} is reserved for the untouched image; rename it")
-        if self.adapter.features == "cached" and not self.encode.training_set:
-            raise ValueError("encode.training_set=false needs adapter.features=live")
+        reads_cache = self.adapter.features == "cached" and self.adapter.rendering_share < 1
+        if reads_cache and not self.encode.training_set:
+            raise ValueError(
+                "encode.training_set=false needs adapter.features=live, or rendering_share=1. "
+                "To train on the source's images from the cache, set encode.training_set=true"
+            )
         if self.curate.picks.photos + self.curate.picks.paintings < 2:
             raise ValueError("curate.picks needs at least 2 images, photos and paintings together")
         if self.adapter.controlnet and self.triplets.sampling.control == "none":

@@ -27,7 +27,7 @@ ContentSource = Literal["grey", "colour", "none"]
 class EncodeConfig(BaseConfig):
     views: Count = 1  # The first is the centre crop; the others are flipped and cropped at random.
     zoom: Ratio = 1.0
-    training_set: bool = True  # Off saves the disk, and needs adapter.features=live.
+    training_set: bool = True  # Off is for adapter.features=live, or a rendering_share of 1.
 
 
 class ExtractorConfig(BaseConfig):
@@ -74,6 +74,8 @@ class AdapterConfig(BaseConfig):
     drop_content: Share = 0.05
     drop_style: Share = 0.05
     rendering_share: Share = 0.0  # Of vanilla batches, the share taken from the renderings.
+    # Of all batches of renderings, the share that a teacher made. By default, by their number.
+    teacher_share: Share | None = None
     controlnet: bool = False  # Train with the ControlNet of triplets.sampling on the content.
     crop_probability: Share = 0.0  # Of a step on crops of half the side, at a quarter of the cost.
     noise_shift: Positive = 1.0  # Above 1 favours high noise.

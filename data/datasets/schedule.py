@@ -94,12 +94,24 @@ def rendering_samplers(rows: Sequence[Rendering], seed: int) -> list[RenderingSa
     return [RenderingSampler(by_size[size], seed) for size in sorted(by_size)]
 
 
+type Groups = list[tuple[Sequence[BucketSampler], float]]  # Each with its share of the batches.
+
+
+def rendering_groups(rows: Sequence[Rendering], seed: int, teacher_share: float | None) -> Groups:
+    """A teacher's renderings get their share, if there are both those and others."""
+    taught, others = ([row for row in rows if bool(row.reference) == kind] for kind in (1, 0))
+    if teacher_share is None or not (taught and others):
+        return [(rendering_samplers(rows, seed), 1)]
+    return [
+        (rendering_samplers(taught, seed), teacher_share),
+        (rendering_samplers(others, seed), 1 - teacher_share),
+    ]
+
+
 class Mixture:
     """Batches from groups of samplers: a group by its share, and a sampler in it by its size."""
 
-    def __init__(
-        self, groups: Sequence[tuple[Sequence[BucketSampler], float]], batch_size: int
-    ) -> None:
+    def __init__(self, groups: Groups, batch_size: int) -> None:
         self.batch_size = batch_size
         self.samplers = [sampler for samplers, share in groups if share for sampler in samplers]
         self.weights = [
@@ -135,14 +147,17 @@ class Schedule:
         share, size = settings.rendering_share, settings.global_batch_size
         window = settings.shuffle_window
         order = withheld, buckets, derive_seed(seed, "images"), window
-        plain: list[tuple[Sequence[BucketSampler], float]] = [
+        plain: Groups = [
             (image_samplers(images, *order, source), (1 - share) * weight / sum(weights))
             for source, weight in enumerate(weights)
+            if share < 1
         ]
-        styled = rendering_samplers(renderings.targets, derive_seed(seed, "renderings"))
-        self._vanilla = Mixture([*plain, (styled, share)], size)
-        targets = rendering_samplers(renderings.targets, derive_seed(seed, "triplets"))
-        self._consistency = Mixture([(targets, 1)], size)
+        styled, targets = (
+            rendering_groups(renderings.targets, derive_seed(seed, use), settings.teacher_share)
+            for use in ("renderings", "triplets")
+        )
+        self._vanilla = Mixture(plain + [(one, share * part) for one, part in styled], size)
+        self._consistency = Mixture(targets, size)
         # One coin for all ranks. With a coin each, nearly every step would wait for a slow rank.
         coins = derive_rng(seed, "consistency").random(settings.steps)
         self.has_consistency = (coins < settings.consistency_probability) & (

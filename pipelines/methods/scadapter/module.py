@@ -124,7 +124,8 @@ class SCAdapterModule(MethodModule):
             *(Dropout.in_training(settings), recipe.style_words, backbone.tokenize),
             _control_reader(context) if settings.controlnet else None,
         )
-        if settings.controlnet and settings.features == "cached":  # It reads the pixels too.
+        takes_source = settings.features == "cached" and settings.rendering_share < 1
+        if settings.controlnet and takes_source:  # It reads the pixels too.
             window = settings.shuffle_window * len(recipe.curate.weights)
             images.shards.check_window(TRAIN, window, context.shards("curate"))
         withheld = read_withheld(context.folder).images["curate"]
