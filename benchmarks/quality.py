@@ -1,38 +1,44 @@
-"""`make bench-quality ARGS=RUN`: what fewer steps cost, on a finished run of `mini`.
+"""`make bench-quality ARGS=RUN`: what fewer and cheaper steps cost, on a finished run of `mini`.
 
 The run needs `evaluate.artistic`. Its pictures are made again with each sampler, and scored.
+Give `sampling.guidance=3` after the run, since `mini` has no guidance of its own.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from scadapter.commands import set_up_logging
 from scadapter.configs.loading import change_recipe, load_recipe
 from scadapter.configs.recipe import Recipe
+from scadapter.configs.sampling import SamplingConfig
 from scadapter.data.storage.shards import HELD_OUT
-from scadapter.pipelines.estimates.operations import PLAIN_STEPS
+from scadapter.pipelines.estimates.operations import PLAIN_SAMPLING
 from scadapter.pipelines.evaluation.protocols import FolderPairs
 from scadapter.pipelines.evaluation.scoring import GridScorer
 from scadapter.pipelines.evaluation.stylers import run_pipeline
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.stages.triplets import RenderUnit, ShardRenderer
 
-FULL_SIZE = load_recipe("sd15")
-SLOW = {"steps": PLAIN_STEPS, "scheduler": "ddim"}
-KEYS = {"steps", "scheduler"}
+SD15, PLUS = load_recipe("sd15"), load_recipe("sd15-plus")
+SLOW = PLAIN_SAMPLING | {"scheduler": "ddim"}
+METRICS = ["resnet_gm", "found", "edges", "ssim"]
+
+
+def sampler_of(settings: SamplingConfig) -> dict[str, Any]:
+    return settings.model_dump(include=set(SLOW))
 
 
 def sampling(recipe: Recipe, run: Path, scratch: Path) -> None:
     context = Context(recipe, run, "evaluate")
     pipe = run_pipeline(context)
     protocol = FolderPairs(Context(recipe, scratch, ""), "", recipe.evaluate.artistic)
-    scorer, own = (
-        GridScorer(["gm", "ssim", "pd"], recipe.resolution, context.dist.device),
-        pipe.settings,
-    )
-    for sampler in (SLOW, *(one.sampling.model_dump(include=KEYS) for one in (FULL_SIZE, recipe))):
-        pipe.settings = own.model_copy(update={"sampling": own.sampling.model_copy(update=sampler)})
+    scorer, default = GridScorer(METRICS, recipe.resolution, context.dist.device), SD15.sampling
+    whole = default.model_copy(update={"guidance_cutoff": 1, "cache_interval": 1})
+    for sampler in (sampler_of(default), sampler_of(whole), SLOW):
+        preset = recipe.sampling.model_copy(update=sampler)
+        pipe.settings = pipe.settings.model_copy(update={"sampling": preset})
         for row in range(len(protocol.contents)):
             styles = [[style] for style in protocol.references(row)]
             results = pipe(protocol.content(row), styles, seed=row).images
@@ -44,14 +50,14 @@ def sampling(recipe: Recipe, run: Path, scratch: Path) -> None:
 
 def triplets(recipe: Recipe, run: Path) -> None:
     """The held-out images, in each style that diffusion renders."""
-    for sampler in (SLOW, FULL_SIZE.triplets.sampling.model_dump(include=KEYS)):
+    for sampler in (SLOW, *(sampler_of(one.triplets.sampling) for one in (SD15, PLUS))):
         changed = change_recipe(recipe, {"triplets": {"sampling": sampler}}, run)
         context = Context(changed, run, "triplets")
         renderer, samples = ShardRenderer(context), list(context.shards("curate").scan([HELD_OUT]))
         metas = [
             record.meta
             for name, style in recipe.styles.items()
-            if not style.filter
+            if style.uses_lora
             for record in renderer.render(RenderUnit("", HELD_OUT, name, samples))
         ]
         means = {

@@ -206,11 +206,15 @@ def _rebuilt(methods: frozenset[str], document: dict[str, Any]) -> Recipe:
     return recipe_schema(methods).model_validate(document)
 
 
-@functools.cache
 def recipe_schema(methods: frozenset[str]) -> type[Recipe]:
     """`Recipe`, with a section for each of these methods that has settings of its own."""
+    return _with_sections(frozenset(name for name in methods if find_method(name).settings))
+
+
+@functools.cache
+def _with_sections(methods: frozenset[str]) -> type[Recipe]:
     sections: dict[str, Any] = {}
     for name in sorted(methods):
-        if settings := find_method(name).settings:
-            sections[name] = Annotated[settings, Affects("adapter")], settings()
+        settings: Any = find_method(name).settings
+        sections[name] = Annotated[settings, Affects("adapter")], settings()
     return create_model("Recipe", __base__=Recipe, **sections)

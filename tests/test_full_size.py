@@ -75,7 +75,8 @@ def test_every_stage_and_stylize(name, cache, tmp_path):
             1024,
         ]
         assert not is_plus or export.get_slice("patch_basis").get_shape() == [6 * 1280 + 1, 128]
-    assert sum(key.startswith("content.down_blocks") for key in keys) == 2 * down
+    blocks, count = ("up", up) if is_plus else ("down", down)
+    assert sum(key.startswith(f"content.{blocks}_blocks") for key in keys) == 2 * count
     assert sum(key.startswith("style.up_blocks") for key in keys) == 2 * up
 
     pictures = ["--content", source / "goat.jpg", "--style", source / "moose.jpg"]

@@ -14,6 +14,9 @@ plus: {extends: plus}
 plus-no-statistics: {extends: plus, extractor: {patch_statistics: 0}}
 plus-no-teacher: {extends: plus, styles: {paintings: null}}
 plus-no-controlnet: {extends: plus, adapter: {controlnet: false}}
+plus-no-teacher-share: {extends: plus, adapter: {teacher_share: null}}
+plus-no-crops: {extends: plus, adapter: {crop_probability: 0}}
+plus-content-down: {extends: plus, adapter: {network: {content_blocks: [down]}}}
 
 # Baselines.
 ip-adapter: {method: ip-adapter, adapter: {init: null}}

@@ -11,9 +11,9 @@ adapter:
   steps: 1200
   consistency_probability: 1
   consistency_weight: 2
-  # No untouched image is a target. The grey ControlNet would hand over its strokes, and the adapter
-  # would learn that a reference like it asks for none.
-  rendering_share: 1
+  network: {content_blocks: [down]}
+  crop_probability: 0
+  teacher_share: null
   ema_decay: 0.99
   validate_every: 600
 sampling: {guidance: 2}

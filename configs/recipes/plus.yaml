@@ -4,10 +4,12 @@ styles:
   paintings: {renderer: teacher, renderings: 4, vary_references: 0.5}
 extractor: {patch_statistics: 128}
 adapter:
-  network: {style_tokens: 16}
+  network: {style_tokens: 16, content_blocks: [up]}
   consistency_weight: 1
   consistency_probability: 0.5
-  rendering_share: 0.5
+  rendering_share: 1
+  teacher_share: 0.7
+  crop_probability: 0.95
   controlnet: true
   noise_shift: 3
 sampling: {start: adain, denoise: 1, denoise_follows_omega: true}

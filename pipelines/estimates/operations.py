@@ -158,10 +158,11 @@ def _teaching_cost(recipe: Recipe, style: StyleConfig, unit: UnitCosts) -> float
     if recipe.models.teacher or style.renderer != "teacher":
         return 0
     steps = TeacherConfig(**style.options).steps
-    together = min(style.renderings, recipe.trainer.batch_size)
-    inversions = 1 + min(
-        1, 1 / together + 1 / recipe.trainer.batch_size + recipe.triplets.partial_share
-    )
+    partial, batch = recipe.triplets.partial_share, recipe.trainer.batch_size
+    first = 1 / max(
+        1, style.renderings * (1 - partial)
+    )  # The share that are their content's first.
+    inversions = 1 + partial + (1 - partial) * (first + (1 - first) / batch)
     return inversions * (steps * unit.unet + unit.vae_encode) + steps * unit.unet + unit.vae_decode
 
 

@@ -9,13 +9,14 @@ from PIL import Image
 from torch.testing import assert_close
 
 from scadapter import SCAdapterPipeline
-from scadapter.configs.loading import load_recipe
+from scadapter.configs.loading import change_recipe, load_recipe
+from scadapter.configs.sampling import SamplingConfig
 from scadapter.data.datasets.renderings import Renderings
 from scadapter.data.imaging.pixels import to_image, to_tensor
 from scadapter.data.seeds import derive_seed
 from scadapter.data.storage.files import read_json
 from scadapter.data.storage.shards import HELD_OUT, RENDERINGS
-from scadapter.models.diffusion.sampling import make_control_images, seeded
+from scadapter.models.diffusion.sampling import make_control_images, sample, seeded
 from scadapter.models.inference import transfer
 from scadapter.models.teachers.renderer import load_teacher
 from scadapter.pipelines.estimates import operations
@@ -131,13 +132,25 @@ def test_blends_masks_and_omega_work_with_the_descriptor(plus, monkeypatch):
 def test_the_controlnet_reads_the_content_and_not_the_recoloured_start(plus, control, monkeypatch):
     pipe, given = SCAdapterPipeline.from_pretrained(plus / "export"), []
     monkeypatch.setattr(
-        transfer, "sample", lambda *a, **k: given.append((a[2], k["start"])) or a[2]
+        transfer, "sample", lambda *a, **k: given.append((a[2], k["start_latents"])) or a[2]
     )
     content = pipe.prepare(picture(0))
     pipe(content, picture(1), control=control)
     ((seen, start),) = given
     assert torch.equal(seen[0], content.pixels)
-    assert not torch.equal(seen, start)
+    reference = pipe.backbone.encode(pipe.prepare(picture(1)).pixels[None])
+    assert_close(start.mean((2, 3)), reference.mean((2, 3)))
+
+
+def test_the_start_is_its_latents_with_each_pictures_own_noise(plus):
+    backbone, seen = SCAdapterPipeline.from_pretrained(plus / "export").backbone, []
+    backbone.unet.register_forward_pre_hook(lambda _, given: seen.append(given[:2]))
+    settings, latents = SamplingConfig(steps=4, guidance=1), torch.rand(2, 4, 8, 8)
+    given = torch.zeros(2, 3, 32, 32), backbone.encode_text(["", ""]), seeded([1, 2])
+    sample(backbone, settings, *given, 0.5, start_latents=latents)
+    noise = torch.cat([torch.randn(1, 4, 8, 8, generator=one) for one in seeded([1, 2])])
+    assert len(seen) == 2
+    assert_close(seen[0][0], backbone.noise_schedule.add_noise(latents, noise, seen[0][1]))
 
 
 def test_live_features_train_the_same_weights(plus, tmp_path):
@@ -167,13 +180,64 @@ def test_styleid_teaches_on_sdxl_with_buckets(settings, tmp_path):
 
 
 def test_styleids_renderings_are_counted_in_the_cost(plus):
-    recipe = load_recipe(str(plus / "config.yaml"), ["models.teacher=null"])
+    recipe = load_recipe(
+        str(plus / "config.yaml"),
+        ["models.teacher=null", "triplets.partial_share=0", "trainer.batch_size=1"],
+    )
     unit = operations.measure_models(recipe)
     each = 3 * 2 * unit.unet + 2 * unit.vae_encode + unit.vae_decode
-    assert operations.stage_costs(recipe, unit, 99)["triplets"].operations == (9 + 3) * 2 * each
+    assert operations.stage_costs(recipe, unit, 99)["triplets"].operations == pytest.approx(
+        (9 + 3) * 2 * each
+    )
+    # In large batches, the two renderings of a content share its inversion.
+    shared = change_recipe(recipe, {"trainer": {"batch_size": 10**9}}, plus)
+    each -= (2 * unit.unet + unit.vae_encode) / 2
+    assert operations.stage_costs(shared, unit, 99)["triplets"].operations == pytest.approx(
+        (9 + 3) * 2 * each
+    )
+
+
+def test_the_plus_recipes_cost_under_a_quarter_of_the_papers_plain_way():
+    def total(name, plain):
+        recipe = load_recipe(name)
+        costs = operations.stage_costs(recipe, operations.measure_models(recipe), 10**6, plain)
+        return sum(cost.operations for cost in costs.values())
+
+    for name in ("sd15", "sdxl"):
+        assert 0.2 < total(f"{name}-plus", False) / total(name, True) < 0.25
 
 
 def test_other_weights_are_no_teacher(smoke, tmp_path):
     given = "styles.any.renderer=teacher", f"models.teacher={smoke}/export/adapter.safetensors"
     assert "is not a teacher network" in refused(tmp_path, *given)
     assert "for renderer=teacher" in refused(tmp_path, "styles.warm.renderings=2")
+
+
+def test_the_teacher_gets_its_share_of_both_terms_and_most_steps_are_crops(plus):
+    def steps(*settings):
+        given = "adapter.steps=1000", "adapter.consistency_probability=1", *settings
+        schedule = build_module(context_of(plus, "adapter", *given)).schedule
+        return [schedule.samples(step, range(1)) for step in range(1000)]
+
+    taken = steps()
+    assert sum(bool(one.vanilla[0].reference) for one in taken) == 700
+    assert sum(bool(one.consistency[0].reference) for one in taken) == 700
+    assert 930 < sum(bool(one.crop) for one in taken) < 970
+    assert not any(one.vanilla[0].reference for one in steps("adapter.teacher_share=0"))
+
+
+def test_no_gradient_goes_below_the_up_blocks(plus):
+    module, needs = build_module(context_of(plus, "adapter")), []
+    unet = module.backbone.unet
+    for block in (unet.mid_block, unet.up_blocks[-1]):
+        block.register_forward_hook(lambda *given: needs.append(given[-1].requires_grad))
+    module.training_step(module.load(0, range(2))._replace(consistency=None))
+    assert needs == [False, True]
+
+
+def test_it_trains_the_same_weights_without_the_sources_cache(plus, tmp_path):
+    settings = f"models.teacher={TEACHER}", "encode.training_set=false", "--until=adapter"
+    out = plus_run(tmp_path, *settings)
+    assert not list(out.glob("encode/train-*"))
+    assert weight_gap(out, plus) == 0
+    assert "training_set=true" in refused(out, "adapter.rendering_share=0.5", recipe=out)
