@@ -35,7 +35,7 @@ def sampling(recipe: Recipe, run: Path, scratch: Path) -> None:
     pipe = run_pipeline(context)
     protocol = FolderPairs(Context(recipe, scratch, ""), "", recipe.evaluate.artistic)
     scorer, default = GridScorer(METRICS, recipe.resolution, context.dist.device), SD15.sampling
-    whole = default.model_copy(update={"guidance_cutoff": 1, "cache_interval": 1})
+    whole = default.model_copy(update={"cache_interval": 1})
     for sampler in (sampler_of(default), sampler_of(whole), SLOW):
         preset = recipe.sampling.model_copy(update=sampler)
         pipe.settings = pipe.settings.model_copy(update={"sampling": preset})

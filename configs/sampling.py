@@ -13,12 +13,7 @@ class SamplingConfig(BaseConfig):
     scheduler: Literal["ddim", "dpm++", "lcm"] = "ddim"
     control: Control = "canny"
     control_scale: NonNegative = 0.6
-    guidance_cutoff: Share = 1.0  # Only this first share of the steps is guided.
     cache_interval: Count = 1  # The ControlNet and the UNet's deep blocks run once in so many.
-
-    def is_guided(self, step: int, steps: int) -> bool:
-        """For a `step` from 0, of the `steps` that are taken."""
-        return self.guidance > 1 and step < self.guidance_cutoff * steps
 
     def is_whole(self, step: int, steps: int) -> bool:
         """Whether the step reuses nothing. The first and the last are always whole."""

@@ -23,7 +23,7 @@ adapter:
   drop_text: 0.05
   drop_content: 0.05
   drop_style: 0.05
-sampling: {steps: 15, scheduler: dpm++, guidance: 10, control: canny, guidance_cutoff: 0.5, cache_interval: 2}
+sampling: {steps: 15, scheduler: dpm++, guidance: 10, control: canny, cache_interval: 3}
 presets:
   paper: {steps: 50, guidance: 10, control: canny}
   tile: {steps: 50, guidance: 10, control: tile}

@@ -1,5 +1,5 @@
 # sdxl with our changes to the method. Its teacher is StyleID.
 extends: [sdxl, plus]
 triplets:
-  sampling: {guidance_cutoff: 0.5, cache_interval: 2}
+  sampling: {cache_interval: 3}
 encode: {training_set: false}  # It trains on renderings alone.

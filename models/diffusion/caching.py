@@ -71,11 +71,11 @@ def _text_projections(network: nn.Module) -> Wrappers:
 
 
 def _once(call: Call) -> Call:
-    results: dict[int, Tensor] = {}  # The batch halves where guidance ends.
+    results: list[Tensor] = []
 
     def remembered(inputs: Tensor) -> Tensor:
-        if len(inputs) not in results:
-            results[len(inputs)] = call(inputs)
-        return results[len(inputs)]
+        if not results:
+            results.append(call(inputs))
+        return results[0]
 
     return remembered

@@ -16,7 +16,7 @@ from scadapter.configs.errors import UserError
 from scadapter.configs.sampling import Control, SamplingConfig
 from scadapter.models.diffusion.backbone import Backbone, PromptEmbeds, slicing
 from scadapter.models.diffusion.caching import adapted_layers, controlnet_caches, unet_caches
-from scadapter.models.diffusion.cheap_steps import CheapSteps
+from scadapter.models.diffusion.deep_cache import deep_caches
 from scadapter.models.diffusion.pretrained import for_task
 from scadapter.models.diffusion.wrapping import wrapped
 
@@ -101,12 +101,12 @@ def sample(
     wrappers: list[Any] = []  # The innermost comes first.
     # A callback that is handed more than the latents may change the prompt or the control.
     if options.get("callback_on_step_end_tensor_inputs", ["latents"]) == ["latents"]:
-        halves = len(pixels), sampling.guidance > 1 and text.equals(negative)
+        same_prompts = text.equals(negative)
         if "controlnet" in parts:
-            wrappers += controlnet_caches(parts["controlnet"], *halves)
+            wrappers += controlnet_caches(parts["controlnet"], len(pixels), same_prompts)
         adapted = adapted_layers(options.get("cross_attention_kwargs"))
-        wrappers += unet_caches(backbone.unet, *halves, adapted)
-    wrappers += CheapSteps(pipe, sampling, len(pixels)).wrappers()
+        wrappers += unet_caches(backbone.unet, len(pixels), same_prompts, adapted)
+    wrappers += deep_caches(pipe, sampling)
     with contextlib.ExitStack() as stack:
         stack.enter_context(slicing(backbone.pipe.vae, *pixels.shape[-2:]))
         for module, wrap in wrappers:

@@ -19,7 +19,7 @@ from scadapter.models.teachers.renderer import TeacherConfig
 
 ASSUMED_RATE = 150e12  # A GPU's operations a second, for turning a count into hours.
 PLAIN_STEPS, PLAIN_EPOCHS = 50, 10
-PLAIN_SAMPLING = {"steps": PLAIN_STEPS, "guidance_cutoff": 1, "cache_interval": 1}
+PLAIN_SAMPLING = {"steps": PLAIN_STEPS, "cache_interval": 1}
 _JPEG_BYTES_PER_PIXEL = 0.55  # Photos at quality 95, without chroma subsampling.
 _TYPICAL_ASPECT = 1.4
 _RECORD_BYTES = 8000  # A sample's metadata, tar headers and index entry.
@@ -81,15 +81,11 @@ def sampling_cost(
     unit: UnitCosts, sampling: SamplingConfig, denoise: float = 1.0, same_halves: bool = False
 ) -> float:
     """The operations for one picture. With `same_halves`, the ControlNet runs on one branch."""
-    steps, total = int(denoise * sampling.steps), unit.vae_decode
-    for step in range(steps):
-        branches = 1 + sampling.is_guided(step, steps)
-        if sampling.is_whole(step, steps):
-            control = (sampling.control != "none") * (1 if same_halves else branches)
-            total += unit.unet * branches + unit.controlnet * control
-        else:
-            total += unit.shallow * branches
-    return total
+    steps, branches = int(denoise * sampling.steps), 1 + (sampling.guidance > 1)
+    whole = sum(sampling.is_whole(step, steps) for step in range(steps))
+    control = unit.controlnet * (sampling.control != "none") * (1 if same_halves else branches)
+    reusing = (steps - whole) * unit.shallow * branches
+    return whole * (unit.unet * branches + control) + reusing + unit.vae_decode
 
 
 def recipe_costs(

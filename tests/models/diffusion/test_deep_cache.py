@@ -1,4 +1,4 @@
-"""Steps that do less, against diffusers' own pipeline with the same done by hand."""
+"""Steps that reuse or share work, against diffusers' own pipeline with the same done by hand."""
 
 import pytest
 import torch
@@ -43,24 +43,19 @@ def gap(ours, theirs):
 
 
 @pytest.mark.parametrize("prompt", ["", "a cat"])
-@pytest.mark.parametrize("interval", [1, 2])
-def test_a_cutoff_and_a_cache_give_what_hooks_give(pipe, prompt, interval, monkeypatch):
-    ours, fewer = draw(pipe, prompt, guidance_cutoff=0.6, cache_interval=interval)
+def test_it_gives_what_hooks_give_with_fewer_operations(pipe, prompt, monkeypatch):
+    ours, fewer = draw(pipe, prompt, cache_interval=2)
     whole, operations = draw(pipe, prompt)
-    assert fewer < (0.9 if interval == 1 else 0.75) * operations
+    assert fewer < 0.85 * operations
     without_shortcuts(monkeypatch)
     done, kept = [], {}
 
-    def unguided_from_the_fourth(_, __, output):
-        done.append(1)
-        return (output[0][2:].repeat(2, 1, 1, 1),) if len(done) > 3 else output
-
     def stale_at_odd_steps(module, _, output):
-        if len(done) % interval == 0:
+        if len(done) % 2 == 0:
             kept[module] = output
         return kept[module]
 
-    pipe.unet.register_forward_hook(unguided_from_the_fourth)
+    pipe.unet.register_forward_hook(lambda *_: done.append(1))
     for module in [*list(unet_blocks(pipe.unet).values())[1:-1], *pipe._controlnets.values()]:
         module.register_forward_hook(stale_at_odd_steps)
     by_hand = draw(pipe, prompt)[0]
