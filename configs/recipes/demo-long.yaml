@@ -11,6 +11,7 @@ adapter:
   steps: 1200
   consistency_probability: 1
   consistency_weight: 2
+  # That export was trained without these three parts of `plus`.
   network: {content_blocks: [down]}
   crop_probability: 0
   teacher_share: null
