@@ -72,7 +72,19 @@ def make_row(name: str, recipe: Recipe, plan: Plan, *measures: Any) -> Row:
     work, baseline, *targets = JOBS[name]
     ours, theirs, count = measures
     work = work.format(side=plan.side, full=recipe.resolution)
-    return Row(work, baseline, ours, theirs, count, targets[ON_GPU])
+    row = Row(work, baseline, ours, theirs, count, targets[ON_GPU])
+    print(as_line(row), file=sys.stderr, flush=True)  # At once, since the whole takes an hour.
+    return row
+
+
+def as_line(row: Row, name: str = "") -> str:
+    return (
+        f"| {name} {row.work} | {row.baseline} | {row.ours.seconds:.3g} / "
+        f"{row.theirs.seconds:.3g} | {row.ratio:.2f} | "
+        f"{row.spread[0]:.2f} to {row.spread[1]:.2f} | {row.target} | "
+        f"{row.ours.gigabytes:.1f} / {row.theirs.gigabytes:.1f} | "
+        f"{row.operations / row.ours.seconds / matrix_peak():.0%} |"
+    )
 
 
 def our_stages(recipe: Recipe, folder: Path, plan: Plan, is_all: bool) -> dict[str, Any]:
@@ -174,14 +186,7 @@ def main() -> None:
             plan = Plan.of(recipe, arguments.runs, ON_GPU and not arguments.eager)
             measure = benchmark_stydiff if recipe.method == "stydiff" else benchmark
             rows, figures = measure(recipe, Path(folder), plan)
-        for row in rows:
-            lines.append(
-                f"| {name} {row.work} | {row.baseline} | {row.ours.seconds:.3g} / "
-                f"{row.theirs.seconds:.3g} | {row.ratio:.2f} | "
-                f"{row.spread[0]:.2f} to {row.spread[1]:.2f} | {row.target} | "
-                f"{row.ours.gigabytes:.1f} / {row.theirs.gigabytes:.1f} | "
-                f"{row.operations / row.ours.seconds / peak:.0%} |"
-            )
+        lines += [as_line(row, name) for row in rows]
         notes += [f"{name}, {weights} weights: {key} {value:.4g}" for key, value in figures.items()]
         results[name] = {
             "weights": weights,

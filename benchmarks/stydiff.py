@@ -56,8 +56,12 @@ def stydiff_usages(recipe: Recipe, folder: Path, plan: Plan, plain: bool) -> dic
         module.training_step(batch)["loss"].backward()
         optimiser.step()
 
+    def both_kinds() -> None:
+        step()
+        step()
+
     step()
-    return usages | {"step": timed(lambda: (step(), step()), 2 * plan.batch, plan.runs)}
+    return usages | {"step": timed(both_kinds, 2 * plan.batch, plan.runs)}
 
 
 def _our_drawing(module: StyDiffModule, folder: Path, plan: Plan) -> Any:
