@@ -238,14 +238,14 @@ def test_half_precision_keeps_clip_and_the_adapter_in_fp32_under_deepspeed(
 ):
     dtypes, loss = set(), SCAdapterModule._loss
 
-    def spy(module, adapter, batch):
+    def spy(module, adapter, batch, crop):
         seen = (
             module.objective.extractors.style(module.encoders.features(batch.target)),
             module.encoders.clip.projector,
             *adapter.parameters(),
         )
         dtypes.add((module.backbone.unet.dtype, *{tensor.dtype for tensor in seen}))
-        return loss(module, adapter, batch)
+        return loss(module, adapter, batch, crop)
 
     monkeypatch.setattr(SCAdapterModule, "_loss", spy)
     settings = ["trainer.strategy=deepspeed", "adapter.features=live", "adapter.steps=4"]
