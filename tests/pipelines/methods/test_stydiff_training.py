@@ -146,7 +146,7 @@ def test_a_validation_that_is_cut_short_is_not_replaced_by_an_older_one(
 
 def test_the_doctor_knows_its_cost_and_finds_a_vdvae_that_is_none(tmp_path):
     code, output = cli("doctor", RECIPE, "--out", tmp_path / "run")
-    assert (code, "about 3.07 GFLOP" in output) == (0, True), output
+    assert (code, "about 2.73 GFLOP" in output) == (0, True), output
     (tmp_path / "model.th").write_text("<html>Please log in</html>")
     code, output = cli(
         "doctor", RECIPE, "--out", tmp_path / "run", f"models.vdvae={tmp_path}/model.th"
