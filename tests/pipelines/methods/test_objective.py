@@ -16,7 +16,11 @@ def is_telling(batch):
     """It has both terms, a partial strength, and samples with and without each drop."""
     if not batch.consistency:
         return False
-    drops = [part.draws[f"drop_{role}"] for part in batch for role in ("content", "style")]
+    drops = [
+        part.draws[f"drop_{role}"]
+        for part in batch.by_term.values()
+        for role in ("content", "style")
+    ]
     partial = (batch.consistency.omega < 1) & ~batch.consistency.draws["drop_style"]
     return partial.any() and all(0 < one.sum() < len(one) for one in drops)
 
@@ -56,7 +60,7 @@ def test_eq_9_to_11_on_a_training_batch(smoke):
     module = build_module(context_of(smoke, "adapter", "adapter.steps=500", *FREQUENT_DROPS))
     module.adapter.load_state_dict(load_file(smoke / "adapter/weights.safetensors"))
     batch = next(filter(is_telling, (module.load(step, range(4)) for step in range(500))))
-    vanilla, triplet = batch
+    vanilla, triplet = batch.vanilla, batch.consistency
     image, references = (
         vanilla.target,
         default_collate(
