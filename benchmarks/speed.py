@@ -73,7 +73,7 @@ def make_row(name: str, recipe: Recipe, plan: Plan, *measures: Any) -> Row:
     ours, theirs, count = measures
     work = work.format(side=plan.side, full=recipe.resolution)
     row = Row(work, baseline, ours, theirs, count, targets[ON_GPU])
-    print(as_line(row), file=sys.stderr, flush=True)  # At once, since the whole takes an hour.
+    print(as_line(row), file=sys.stderr, flush=True)  # Before the next variant is measured.
     return row
 
 

@@ -155,9 +155,8 @@ def _teaching_cost(recipe: Recipe, style: StyleConfig, unit: UnitCosts) -> float
         return 0
     steps = TeacherConfig(**style.options).steps
     partial, batch = recipe.triplets.partial_share, recipe.trainer.batch_size
-    first = 1 / max(
-        1, style.renderings * (1 - partial)
-    )  # The share that are their content's first.
+    # Of the renderings at full strength, the share that are their content's first.
+    first = 1 / max(1, style.renderings * (1 - partial))
     inversions = 1 + partial + (1 - partial) * (first + (1 - first) / batch)
     return inversions * (steps * unit.unet + unit.vae_encode) + steps * unit.unet + unit.vae_decode
 

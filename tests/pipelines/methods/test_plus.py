@@ -186,9 +186,7 @@ def test_styleids_renderings_are_counted_in_the_cost(plus):
     )
     unit = operations.measure_models(recipe)
     each = 3 * 2 * unit.unet + 2 * unit.vae_encode + unit.vae_decode
-    assert operations.stage_costs(recipe, unit, 99)["triplets"].operations == pytest.approx(
-        (9 + 3) * 2 * each
-    )
+    assert operations.stage_costs(recipe, unit, 99)["triplets"].operations == (9 + 3) * 2 * each
     # In large batches, the two renderings of a content share its inversion.
     shared = change_recipe(recipe, {"trainer": {"batch_size": 10**9}}, plus)
     each -= (2 * unit.unet + unit.vae_encode) / 2
