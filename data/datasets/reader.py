@@ -11,6 +11,7 @@ from scadapter.data.imaging.views import Views
 from scadapter.data.storage.shards import Meta, Record, SampleId, Shards
 
 Tensors = dict[str, Tensor]
+EDGES = "edges"  # Only an untouched image among the renderings has them.
 
 
 class SampleReader(NamedTuple):
@@ -22,7 +23,8 @@ class SampleReader(NamedTuple):
     def read(self, sample_id: SampleId, view: int) -> tuple[Tensors, Meta]:
         record = self.shards.read(sample_id)
         if record.suffix == "safetensors":
-            return {key: value[view] for key, value in unpack(record).items()}, record.meta
+            tensors = unpack(record).items()
+            return {key: value[view] for key, value in tensors if key != EDGES}, record.meta
         return take_views(record, self.views, [view])[0], record.meta
 
 

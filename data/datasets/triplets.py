@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from scadapter.configs.triplets import ORIGINAL
 from scadapter.data.datasets.captions import subject
+from scadapter.data.datasets.controls import ControlReader
 from scadapter.data.datasets.dropout import Dropout
 from scadapter.data.datasets.reader import SampleReader, Tensors
 from scadapter.data.datasets.renderings import Rendering, Renderings
@@ -50,15 +51,7 @@ class TripletBatch(NamedTuple):
     content: Tensors | None = None  # I_C
     references: list[Tensors] | None = None  # I_S. Not stacked, since they may differ in size.
     omega: Tensor | float = 1.0
-    control: Tensor | None = None  # What the ControlNet sees of each content.
-
-
-class ControlReader(NamedTuple):
-    """Reads pixels, of the source and of the renderings, and makes control images of them."""
-
-    images: SampleReader
-    styled: SampleReader
-    prepare: Callable[[Tensor], Tensor]
+    control: Tensor | None = None  # Of each content, as `ControlReader` gives it.
 
 
 @dataclass(frozen=True)
@@ -131,8 +124,7 @@ class TripletDataset:
         def content(sample: SampleId | Rendering, view: int) -> Tensor:
             if isinstance(sample, Rendering):
                 original = self.renderings.get(sample.content, ORIGINAL)
-                return control.styled.read(original.sample_id, view)[0]["pixels"]
-            return control.images.read(sample, view)[0]["pixels"]
+                return control.of_original(original.sample_id, view)
+            return control.of_source(sample, view)
 
-        contents = torch.stack(list(map(content, samples, views, strict=True)))
-        return batch._replace(control=control.prepare(contents).contiguous())
+        return batch._replace(control=torch.stack(list(map(content, samples, views, strict=True))))

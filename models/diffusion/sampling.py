@@ -138,6 +138,11 @@ def make_control_images(pixels: Tensor, control: Control) -> Tensor:
         return rgb_to_grayscale(pixels, num_output_channels=3)
     if control == "tile":
         return pixels
+    return find_edges(pixels).float().expand_as(pixels)
+
+
+def find_edges(pixels: Tensor) -> Tensor:
+    """Booleans (B, 1, H, W), on the CPU."""
     arrays = (pixels * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
     edges = np.stack([cv2.Canny(array, *_CANNY_THRESHOLDS) for array in arrays])
-    return (torch.from_numpy(edges) / 255)[:, None].expand_as(pixels)
+    return torch.from_numpy(edges > 0)[:, None]

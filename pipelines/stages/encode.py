@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import save
 from torch.utils.data import default_collate
 
-from scadapter.data.datasets.reader import Tensors, pack, take_views
+from scadapter.configs.triplets import ORIGINAL
+from scadapter.data.datasets.controls import pack_edges
+from scadapter.data.datasets.reader import EDGES, Tensors, pack, take_views
 from scadapter.data.grouping import in_batches
 from scadapter.data.storage.files import write_bytes
 from scadapter.data.storage.shards import (
@@ -21,6 +23,7 @@ from scadapter.data.storage.shards import (
     Shards,
     bucket_name,
 )
+from scadapter.models.diffusion.sampling import find_edges
 from scadapter.pipelines.runtime.context import Context
 from scadapter.pipelines.runtime.encoders import FrozenEncoders
 from scadapter.pipelines.runtime.run_files import PROJECTOR
@@ -82,4 +85,9 @@ class CacheEncoder(Predictor):
         encoded = {"moments": self.encoders.moments(images), "frame": images["frame"]}
         encoded |= self.encoders.embeddings(images)
         split = {key: torch.split(value, self.views.count) for key, value in encoded.items()}
-        return [pack(meta, {key: split[key][n] for key in split}) for n, meta in enumerate(metas)]
+        records = [{key: split[key][n] for key in split} for n in range(len(metas))]
+        pixels = torch.split(images["pixels"], self.views.count)
+        for meta, record, views in zip(metas, records, pixels, strict=True):
+            if meta.get("style") == ORIGINAL:  # The content of triplets, for `adapter.controlnet`.
+                record[EDGES] = pack_edges(find_edges(views))
+        return list(map(pack, metas, records, strict=True))

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from scadapter.configs.recipe import Recipe
 from scadapter.configs.triplets import ORIGINAL
+from scadapter.data.datasets.controls import ControlReader
 from scadapter.data.datasets.dropout import Dropout
 from scadapter.data.datasets.reader import SampleReader, Tensors
 from scadapter.data.datasets.renderings import Rendering, Renderings
 from scadapter.data.datasets.schedule import Schedule
 from scadapter.data.datasets.triplets import (
-    ControlReader,
     LatentShape,
     TripletBatch,
     TripletDataset,
@@ -25,7 +25,7 @@ from scadapter.data.seeds import derive_rng
 from scadapter.data.storage.shards import HELD_OUT, TRAIN
 from scadapter.models.diffusion.backbone import ControlInput
 from scadapter.models.diffusion.noising import NoisedBatch
-from scadapter.models.diffusion.sampling import make_control_images
+from scadapter.models.diffusion.sampling import find_edges, make_control_images
 from scadapter.models.inference.input_images import InputImage
 from scadapter.models.inference.requests import Request
 from scadapter.models.scadapter.adapter import Condition, PromptAdapter
@@ -76,11 +76,13 @@ def _is_live(context: Context) -> bool:
 
 
 def _control_reader(context: Context) -> ControlReader:
-    readers = (SampleReader(context.shards(one), context.views) for one in ("curate", "triplets"))
-    control = context.recipe.triplets.sampling.control
-    return ControlReader(
-        next(readers), next(readers), partial(make_control_images, control=control)
+    images, styled = (
+        SampleReader(context.shards(s), context.views) for s in ("curate", "triplets")
     )
+    if (control := context.recipe.triplets.sampling.control) != "canny":
+        return ControlReader(images, styled, partial(make_control_images, control=control))
+    cache = None if _is_live(context) else context.shards("encode")
+    return ControlReader(images, styled, find_edges, cache)
 
 
 class SCAdapterModule(MethodModule):
@@ -210,7 +212,8 @@ class SCAdapterModule(MethodModule):
         noised = NoisedBatch.drawn(self.backbone, moments, draws, text, *weighting)
         if batch.control is not None:
             sampling = self.context.recipe.triplets.sampling
-            control = ControlInput(sampling.control, batch.control, sampling.control_scale)
+            images = batch.control.float().expand(-1, 3, -1, -1)
+            control = ControlInput(sampling.control, images, sampling.control_scale)
             noised = noised._replace(control=control)
         if crop:
             noised = noised.cropped(crop, self.backbone.latent_shape[1])

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from scadapter import SCAdapterPipeline
 from scadapter.configs.loading import change_recipe, load_recipe
 from scadapter.configs.sampling import SamplingConfig
+from scadapter.data.datasets import controls
 from scadapter.data.datasets.renderings import Renderings
 from scadapter.data.imaging.pixels import to_image, to_tensor
 from scadapter.data.seeds import derive_seed
@@ -88,10 +89,29 @@ def test_the_controlnet_sees_the_content_in_both_terms_and_changes_the_loss(plus
     for part in batch.by_term.values():
         originals = [table.get(key[:16], "original").sample_id for key in part.keys]
         pixels = torch.stack([to_tensor(shards.read(one).image()) for one in originals])
-        assert_close(part.control, make_control_images(pixels, "canny"))
+        assert_close(part.control.float().expand_as(pixels), make_control_images(pixels, "canny"))
     plain = batch._replace(consistency=batch.consistency._replace(control=None))
     ours, theirs = (module.sample_losses(module.adapter, one, True) for one in (batch, plain))
     assert (ours["consistency"] != theirs["consistency"]).all()
+
+
+def test_cached_edges_are_those_of_each_view_and_need_no_picture(plus):
+    dataset = build_module(context_of(plus, "adapter")).batches
+    reader, views = dataset.control, range(dataset.styled.views.count)
+    originals = [row.sample_id for row in dataset.renderings.rows if row.style == "original"]
+    cached, found = (
+        torch.stack([one.of_original(sample, view) for sample in originals for view in views])
+        for one in (reader._replace(styled=None), reader._replace(cache=None))
+    )
+    assert len(views) > 1 and cached.any()
+    assert torch.equal(cached, found)
+
+
+def test_a_cache_without_edges_gives_the_same_control_images(plus, monkeypatch):
+    module = build_module(context_of(plus, "adapter"))
+    expected = module.load(0, range(4)).vanilla.control
+    monkeypatch.setattr(controls, "EDGES", "absent")
+    assert torch.equal(module.load(0, range(4)).vanilla.control, expected)
 
 
 def test_the_export_describes_a_reference_as_training_did_and_needs_no_teacher(plus):
