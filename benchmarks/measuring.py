@@ -6,6 +6,7 @@ import multiprocessing
 import re
 import signal
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -124,10 +125,12 @@ def timed(work: Callable[[], object], items: int = 1, runs: int = 1) -> Usage:
 
 
 def in_new_process[Result](job: Callable[..., Result], *arguments: object) -> Result:
-    """So that its memory holds nothing of an earlier job's."""
+    """So that its memory holds nothing of an earlier job's. A stopped run has shown its results."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, _set_peak, (matrix_peak(),)) as pool:
-        return pool.submit(job, *arguments).result()
+        result = pool.submit(job, *arguments).result()
+    print(f"{job.__name__}: {result}", file=sys.stderr, flush=True)
+    return result
 
 
 def matrix_peak() -> float:

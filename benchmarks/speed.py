@@ -171,8 +171,8 @@ def main() -> None:
     parser.add_argument("--eager", action="store_true", help="on a GPU, sample without compiling")
     set_up_logging()
     arguments, peak = parser.parse_args(), matrix_peak()
-    results: dict[str, Any] = {"version": 1, "hardware": hardware(), "torch": torch.__version__}
-    results |= {"precision": str(DTYPE), "matrix_peak": peak}
+    machine: dict[str, Any] = {"hardware": hardware(), "torch": torch.__version__}
+    machine |= {"precision": str(DTYPE), "matrix_peak": peak}
     lines = [
         "| work | baseline | seconds | ratio | spread | target | GB | of peak |",
         "|---" * 8 + "|",
@@ -188,11 +188,9 @@ def main() -> None:
             rows, figures = measure(recipe, Path(folder), plan)
         lines += [as_line(row, name) for row in rows]
         notes += [f"{name}, {weights} weights: {key} {value:.4g}" for key, value in figures.items()]
-        results[name] = {
-            "weights": weights,
-            "rows": [asdict(r) | {"ratio": r.ratio} for r in rows],
-        } | figures
-        write_json(RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', hardware().lower())}.json", results)
+        results = {"weights": weights, "rows": [asdict(r) | {"ratio": r.ratio} for r in rows]}
+        stem = re.sub(r"\W+", "-", f"{name} {hardware()}".lower())
+        write_json(RESULTS / f"{stem}.json", machine | results | figures)
     print(*lines, "", "Seconds and GB are ours / the baseline's.", *notes, sep="\n")
 
 
