@@ -21,6 +21,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from scadapter.configs.errors import UserError
 from scadapter.configs.frozen_models import ModelsConfig
 from scadapter.configs.sampling import Control
+from scadapter.models.diffusion.convolutions import tune_convolutions
 from scadapter.models.diffusion.pretrained import load_controlnet, load_diffusers_pipeline
 lazy from scadapter.models.diffusion.lora import add_lora
 
@@ -89,7 +90,7 @@ def load_backbone(
     for component in pipe.to(device).components.values():
         if isinstance(component, torch.nn.Module):
             component.requires_grad_(False)
-    pipe.unet.to(memory_format=torch.channels_last)
+    tune_convolutions(pipe.unet)
     return Backbone(pipe, models)
 
 

@@ -18,6 +18,7 @@ from diffusers.loaders.single_file_utils import SingleFileComponentError
 
 from scadapter.configs.errors import UserError
 from scadapter.configs.frozen_models import ModelsConfig
+from scadapter.models.diffusion.convolutions import tune_convolutions
 from scadapter.models.loading import hub
 from scadapter.models.loading.layouts import find_variant, locate_pipeline, read_names
 from scadapter.models.loading.weight_files import loading
@@ -128,4 +129,4 @@ def _from_single_file(kind: Any, file: Path, configs: Path, **options: Any) -> A
 
 
 def _frozen(network: Any) -> Any:
-    return network.requires_grad_(False).to(memory_format=torch.channels_last)
+    return tune_convolutions(network.requires_grad_(False))
