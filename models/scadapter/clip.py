@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import open_clip
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
@@ -13,6 +12,7 @@ from scadapter.configs.errors import UserError
 from scadapter.models.diffusion.adapters import Float32Module
 from scadapter.models.diffusion.precision import tensor_cores
 from scadapter.models.layers.adain import channel_statistics
+from scadapter.models.scadapter.quick_open_clip import open_clip
 
 _PATCH_DEPTHS = (1 / 12, 1 / 4, 1 / 2)  # Early blocks hold palette and texture, and little subject.
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import open_clip
 import torch
 from diffusers.models.modeling_utils import no_init_weights
 from safetensors.torch import load_file
@@ -19,6 +18,7 @@ from scadapter.models.loading.weight_files import first_mismatch, loading
 from scadapter.models.scadapter.adapter import ImageProjection, SCAdapter
 from scadapter.models.scadapter.clip import Clip
 from scadapter.models.scadapter.extractors import BASIS, PROJECTOR, ClipEncoder
+from scadapter.models.scadapter.quick_open_clip import open_clip
 
 _PROJECTION = "image_proj.proj.weight"
 _ENCODERS = {1024: "ViT-H/14", 1280: "ViT-bigG/14"}  # By the width of the embedding.

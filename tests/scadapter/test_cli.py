@@ -33,6 +33,19 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 
+def test_stylizing_imports_no_library_that_it_does_not_use(smoke):
+    script = (
+        "import sys; from PIL import Image; from scadapter import SCAdapterPipeline\n"
+        "picture = Image.new('RGB', (64, 64))\n"
+        "SCAdapterPipeline.from_pretrained(sys.argv[1])(picture, picture)\n"
+        "print({'timm', 'wandb', 'lightning'} & set(sys.modules))\n"
+        "print(sys.get_lazy_imports(), sys.get_lazy_imports_filter())\n"
+        "import open_clip; print(open_clip.model.TimmModel.__name__)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, smoke / "export"], text=True)
+    assert printed.splitlines() == ["set()", "normal None", "TimmModel"]
+
+
 def test_a_seed_gives_one_picture_alone_in_a_folder_renamed_or_from_python(
     stylize, smoke, tmp_path
 ):

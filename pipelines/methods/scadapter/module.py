@@ -212,8 +212,8 @@ class SCAdapterModule(MethodModule):
         noised = NoisedBatch.drawn(self.backbone, moments, draws, text, *weighting)
         if batch.control is not None:
             sampling = self.context.recipe.triplets.sampling
-            images = batch.control.float().expand(-1, 3, -1, -1)
-            control = ControlInput(sampling.control, images, sampling.control_scale)
+            seen = batch.control.float().expand(-1, 3, -1, -1)
+            control = ControlInput(sampling.control, seen, sampling.control_scale)
             noised = noised._replace(control=control)
         if crop:
             noised = noised.cropped(crop, self.backbone.latent_shape[1])
