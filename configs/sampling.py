@@ -27,5 +27,6 @@ class PresetConfig(SamplingConfig):
     start: Literal["noise", "content", "adain"] = "noise"
     denoise: Share = 0.8  # How far the last two are noised.
     denoise_follows_omega: bool = False  # Scale that by omega, so that at 0 the content stays.
+    match_palette: Share = 0.0  # How far the result then moves to the references' palette.
     keep_detail: bool = False  # Apply the result's colour and light to the content's own pixels.
     lora: ModelLocation | None = None  # A few-step LoRA, for the `lcm` scheduler.

@@ -293,11 +293,12 @@ class SCAdapterPipeline(DiffusionPipeline):
             log.warning("%s", remark)
         del requests  # A content's features may be large, so each goes once its batch is done.
         size = sampling_batch(self.batch_size, resolution or self.settings.resolution)
+        palette = settings.match_palette * omega * min(1, style_strength)
         for numbers in in_batches(list(waiting), size, lambda n: _kind(waiting[n])):
             batch = [waiting.pop(number) for number in numbers]
             conditioning = self._conditioning(batch, weights, options, settings.guidance > 1)
             results = sample_transfers(
-                backbone, settings, batch, conditioning, weights, omega, **sampling
+                backbone, settings, batch, conditioning, weights, omega, palette, **sampling
             )
             made |= zip(numbers, results, strict=True)
         self.maybe_free_model_hooks()

@@ -25,6 +25,7 @@ from scadapter.models.inference.masks import Callback, inpainting_callback
 from scadapter.models.inference.options import TransferOptions
 from scadapter.models.inference.requests import Request
 from scadapter.models.layers.adain import adain, blend, channel_statistics
+from scadapter.models.layers.palette import mean_palette, towards_palette
 
 _WHOLE_PIXELS = 768 * 768  # No picture of up to this area is cut into tiles.
 
@@ -61,10 +62,12 @@ def sample_transfers(
     conditioning: dict[str, Any],
     weights: Sequence[float] = (1.0,),
     omega: float = 1.0,
+    palette: float = 0.0,
     **options: Any,
 ) -> list[Image.Image]:
     """One finished picture for each request. `options` go to `sample`.
 
+    Each is moved a share `palette` of the way to its references' palette.
     The requests have one working size, and either all or none of them have a content, or a mask.
     """
     if not requests[0].content:
@@ -94,14 +97,32 @@ def sample_transfers(
             cross_attention_kwargs=conditioning,
             **options,
         )
-    return [postprocess(*one, preset.keep_detail) for one in zip(requests, results, strict=True)]
+    finished = []
+    for request, result in zip(requests, results.cpu(), strict=True):
+        matched = match_palette(request, result, weights, palette) if palette else result
+        finished.append(postprocess(request, matched, preset.keep_detail))
+    return finished
+
+
+def match_palette(
+    request: Request, pixels: Tensor, weights: Sequence[float], strength: float
+) -> Tensor:
+    """Only what lies within the mask is measured and moved."""
+    inside = torch.ones(pixels.shape[1:], dtype=torch.bool)
+    if request.mask:
+        inside = _small_mask(request.mask, request.working_size)[0] > 0
+    if not inside.any():
+        return pixels
+    palette = blend([style.cached("palette", mean_palette) for style in request.styles], weights)
+    moved = towards_palette(pixels[None, :, inside, None], palette, strength)
+    return pixels.masked_scatter(inside, moved)
 
 
 def postprocess(request: Request, pixels: Tensor, detailed: bool) -> Image.Image:
     """The sampled `pixels` at the content's own size, and only within the mask."""
     content = request.content
     if content and detailed:
-        image = keep_detail(content.full(), content.pixels, pixels.cpu())
+        image = keep_detail(content.full(), content.pixels, pixels)
     else:
         image = to_image(pixels).resize(request.size, Image.Resampling.LANCZOS)
     if content and request.mask:
@@ -111,11 +132,14 @@ def postprocess(request: Request, pixels: Tensor, detailed: bool) -> Image.Image
 
 def _masking(backbone: Backbone, requests: Sequence[Request], then: Callback | None) -> Callback:
     original = torch.cat([_latents(backbone, one.content) for one in requests if one.content])
-    small = [one.mask.resize(one.working_size).convert("RGB") for one in requests if one.mask]
-    masks = torch.stack([to_tensor(mask)[:1] for mask in small])
+    masks = torch.stack([_small_mask(one.mask, one.working_size) for one in requests if one.mask])
     # Generators of their own, so that a mask does not change the noise that a seed gives.
     generators = seeded([one.generator.initial_seed() ^ 1 for one in requests])
     return inpainting_callback(original, masks, generators, then)
+
+
+def _small_mask(mask: Image.Image, size: tuple[int, int]) -> Tensor:
+    return to_tensor(mask.resize(size).convert("RGB"))[:1]
 
 
 def latent_adain(
