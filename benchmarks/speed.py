@@ -18,7 +18,7 @@ from benchmarks.ours import Ours, our_sampling
 from benchmarks.plain import plain_sampling, plain_stages
 from benchmarks.plan import PROMPT, Plan, photos
 from benchmarks.real_models import snapshot
-from benchmarks.stydiff import stydiff_usages
+from benchmarks.stydiff import stydiff_usages, whole_steps
 from scadapter.commands import set_up_logging
 from scadapter.configs.errors import UserError
 from scadapter.configs.loading import change_recipe, load_recipe
@@ -45,6 +45,7 @@ JOBS: dict[str, tuple[str, str, float, float]] = {
     "plus default": ("`plus`, sampling, `default`", "the same", 6, 6),
     "step": ("training, {side} px", "each input encoded in every step", 1.5, 1.5),
     "picture": ("a picture", "diffusers' img2img pipeline, at the same steps", 1.5, 1.5),
+    "default picture": ("a picture, `default`", "the same", 1.5, 1.5),
 }
 type Measured = tuple[list[Row], dict[str, float]]
 
@@ -149,10 +150,10 @@ def benchmark_stydiff(recipe: Recipe, folder: Path, plan: Plan) -> Measured:
         in_new_process(stydiff_usages, recipe, folder, plan, is_plain) for is_plain in (False, True)
     )
     unit = operations.measure_models(recipe.model_copy(update={"resolution": plan.side}))
-    counts = {
-        "step": find_method(recipe.method).cost(recipe, unit).training,
-        "picture": operations.sampling_cost(unit, recipe.sampling, recipe.sampling.denoise),
-    }
+    counts = {"step": find_method(recipe.method).cost(recipe, unit).training}
+    for name, preset in (("picture", whole_steps(recipe)), ("default picture", recipe.sampling)):
+        counts[name] = operations.sampling_cost(unit, preset, preset.denoise)
+    plain["default picture"] = plain["picture"]
     return [make_row(n, recipe, plan, ours[n], plain[n], counts[n]) for n in counts], {}
 
 

@@ -14,9 +14,11 @@ from benchmarks.plan import Plan
 from scadapter import SCAdapterPipeline
 from scadapter.configs.export import ExportConfig
 from scadapter.configs.recipe import Recipe
+from scadapter.configs.sampling import PresetConfig
 from scadapter.data.datasets.pairs import PairBatch
 from scadapter.data.imaging.pixels import to_tensor
 from scadapter.models.diffusion.backbone import encode_moments
+from scadapter.models.diffusion.convolutions import WideConv2d
 from scadapter.models.diffusion.noising import NoisedBatch
 from scadapter.models.diffusion.residuals import as_kwargs
 from scadapter.models.diffusion.sampling import make_scheduler
@@ -28,6 +30,13 @@ from scadapter.pipelines.runtime.context import Context
 class PlainStyDiff(StyDiffModule):
     """The same networks and terms. Each input is encoded where it is used, in every step."""
 
+    def __init__(self, context: Context, has_data: bool = True) -> None:
+        super().__init__(context, has_data)
+        for network in (self.backbone.unet, self.backbone.pipe.vae):
+            for layer in network.modules():
+                if isinstance(layer, WideConv2d):  # diffusers' own, and channels-last still.
+                    layer.__class__ = torch.nn.Conv2d  # type: ignore[assignment]
+
     def sample_losses(self, adapter: Any, batch: PairBatch, training: bool) -> dict[str, Tensor]:
         backbone, target = self.backbone, batch.of_target(batch.content, batch.style)
         text = backbone.encode_text([""] * len(target))
@@ -38,13 +47,18 @@ class PlainStyDiff(StyDiffModule):
         return self.objective(adapter, batch, *noised)
 
 
+def whole_steps(recipe: Recipe) -> PresetConfig:
+    """The default sampling, with nothing reused that would change the picture."""
+    return recipe.sampling.model_copy(update={"cache_interval": 1})
+
+
 def stydiff_usages(recipe: Recipe, folder: Path, plan: Plan, plain: bool) -> dict[str, Usage]:
     recipe = recipe.model_copy(update={"resolution": plan.side})
     kind = PlainStyDiff if plain else StyDiffModule
     module = kind(Context(recipe, folder, "adapter"), has_data=False)
-    draw = _plain_drawing(module, plan) if plain else _our_drawing(module, folder, plan)
-    draw()
-    usages = {"picture": timed(draw, runs=plan.runs)}
+    drawings = _plain_drawings(module, plan) if plain else _our_drawings(module, folder, plan)
+    drawings["picture"]()
+    usages = {name: timed(draw, runs=plan.runs) for name, draw in drawings.items()}
     optimiser, blank = module.configure_optimizers(), module.load_blank(plan.batch)
     rows = blank.style_targets
     # Half of all targets are the style image.
@@ -64,15 +78,18 @@ def stydiff_usages(recipe: Recipe, folder: Path, plan: Plan, plain: bool) -> dic
     return usages | {"step": timed(both_kinds, 2 * plan.batch, plan.runs)}
 
 
-def _our_drawing(module: StyDiffModule, folder: Path, plan: Plan) -> Any:
-    config, export = ExportConfig.from_recipe(module.context.recipe), folder / "stydiff"
+def _our_drawings(module: StyDiffModule, folder: Path, plan: Plan) -> dict[str, Any]:
+    recipe = module.context.recipe
+    recipe = recipe.model_copy(update={"presets": {"whole": whole_steps(recipe)}})
+    config, export = ExportConfig.from_recipe(recipe), folder / "stydiff"
     write_export(export, config, module.adapter.state_dict(), {}, False)
     pipe = SCAdapterPipeline.from_pipe(module.backbone.pipe, export)
     pipe.set_progress_bar_config(disable=True)
-    return partial(pipe, *plan.pair)
+    draw = partial(pipe, *plan.pair)
+    return {"picture": partial(draw, preset="whole"), "default picture": draw}
 
 
-def _plain_drawing(module: StyDiffModule, plan: Plan) -> Any:
+def _plain_drawings(module: StyDiffModule, plan: Plan) -> dict[str, Any]:
     preset, base = module.context.recipe.sampling, module.backbone.pipe
     scheduler = make_scheduler(preset.scheduler, base.scheduler.config)
     pipe = diffusers.AutoPipelineForImage2Image.from_pipe(base, scheduler=scheduler)
@@ -91,4 +108,4 @@ def _plain_drawing(module: StyDiffModule, plan: Plan) -> Any:
             cross_attention_kwargs=as_kwargs(module.adapter(*features)),
         )
 
-    return draw
+    return {"picture": draw}

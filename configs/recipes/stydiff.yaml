@@ -25,7 +25,8 @@ adapter:
   warmup_steps: 200
   ema_decay: 0.999
   validate_every: 5000
-sampling: {steps: 20, scheduler: dpm++, guidance: 1, control: none, start: content, denoise: 0.9}
+sampling:
+  {steps: 20, scheduler: dpm++, guidance: 1, control: none, start: content, denoise: 0.9, cache_interval: 3}
 evaluate:
   metrics: [ssim, gm, gm_drop, lpips, pd, leak]
 trainer: {batch_size: 4}
