@@ -10,17 +10,20 @@ ten-styles: {extractor: {looks: 10}}
 no-disentanglement: {extractor: {content: none}}
 colour: {extractor: {content: colour}}
 renderings: {adapter: {rendering_share: 0.5}}
-plus: {extends: plus}
-plus-no-statistics: {extends: plus, extractor: {patch_statistics: 0}}
-plus-no-teacher: {extends: plus, styles: {paintings: null}}
-plus-no-controlnet: {extends: plus, adapter: {controlnet: false}}
-plus-no-teacher-share: {extends: plus, adapter: {teacher_share: null}}
-plus-no-crops: {extends: plus, adapter: {crop_probability: 0}}
-plus-content-down: {extends: plus, adapter: {network: {content_blocks: [down]}}}
+
+# Those of `plus` judge the adapter, so no picture is moved to its reference's palette afterwards.
+plus: &plus {extends: plus, sampling: {match_palette: 0}}
+plus-no-statistics: {<<: *plus, extractor: {patch_statistics: 0}}
+plus-no-teacher: {<<: *plus, styles: {paintings: null}}
+plus-no-controlnet: {<<: *plus, adapter: {controlnet: false}}
+plus-no-teacher-share: {<<: *plus, adapter: {teacher_share: null}}
+plus-no-crops: {<<: *plus, adapter: {crop_probability: 0}}
+plus-content-down: {<<: *plus, adapter: {network: {content_blocks: [down]}}}
+plus-palette: {extends: plus}
 
 # Baselines.
 ip-adapter: {method: ip-adapter, adapter: {init: null}}
-ip-adapter-plus: {extends: plus, method: ip-adapter, adapter: {init: null}}
+ip-adapter-plus: {<<: *plus, method: ip-adapter, adapter: {init: null}}
 instantstyle: {method: ip-adapter, adapter: {init: null}, evaluate: {baseline: instantstyle}}
 styleid: {evaluate: {baseline: styleid}}
 adain: {evaluate: {baseline: adain}}

@@ -19,6 +19,9 @@ from scadapter.data.storage.files import read_json
 from scadapter.data.storage.shards import HELD_OUT, RENDERINGS
 from scadapter.models.diffusion.sampling import make_control_images, sample, seeded
 from scadapter.models.inference import transfer
+from scadapter.models.inference.input_images import InputImage
+from scadapter.models.inference.requests import Request
+from scadapter.models.layers.palette import mean_palette
 from scadapter.models.teachers.renderer import load_teacher
 from scadapter.pipelines.estimates import operations
 from scadapter.pipelines.runtime.stage_outputs import read_media
@@ -259,3 +262,38 @@ def test_it_trains_the_same_weights_without_the_sources_cache(plus, tmp_path):
     assert not list(out.glob("encode/train-*"))
     assert weight_gap(out, plus) == 0
     assert "training_set=true" in refused(out, "adapter.rendering_share=0.5", recipe=out)
+
+
+def test_a_result_moves_to_the_palette_of_its_references_within_the_mask(plus, monkeypatch):
+    monkeypatch.setattr(transfer, "sample", lambda _, __, pixels, *a, **k: pixels)
+    pipe, content = SCAdapterPipeline.from_pretrained(plus / "export"), picture(0).resize((32, 32))
+    colours = np.array([[200, 40, 40], [40, 40, 200]])
+    red, blue = (Image.new("RGB", (32, 32), tuple(colour)) for colour in colours.tolist())
+    left = Image.new("L", (32, 32))
+    left.paste(255, (0, 0, 16, 32))
+    own = np.asarray(content, float)
+
+    def draw(*styles, **options):
+        return np.asarray(pipe(content, list(styles), **options).images[0], float)
+
+    for result, colour, share in (
+        (draw(red), colours[0], 0.75),
+        (draw(red, omega=0.5), colours[0], 0.375),
+        (draw(red, style_strength=0), colours[0], 0),
+        (draw(red, style_strength=3), colours[0], 0.75),
+        (draw(red, blue, weights=[3, 1]), [0.75, 0.25] @ colours, 0.75),
+    ):
+        assert np.abs(result - own - share * (colour - own)).max() <= 1
+    masked = draw(red, mask=left)
+    assert np.abs(masked - draw(red))[:, :16].max() <= 1
+    assert (masked == own)[:, 16:].all()
+
+
+def test_what_a_mask_keeps_does_not_count_towards_the_palette():
+    noise = torch.rand(2, 3, 16, 16, generator=seeded([0])[0])
+    mask = to_image(torch.arange(16).ge(8).float().expand(3, 16, 16)).convert("L")
+    style = InputImage(to_image(0.4 + 0.2 * noise[0]), 16)
+    request = Request(None, [style], None, (16, 16), (16, 16), mask=mask)
+    pixels = torch.cat([torch.zeros(3, 16, 8), noise[1, ..., 8:]], 2)
+    inside = transfer.match_palette(request, pixels, [1], 1)[..., 8:]
+    assert_close(mean_palette([inside]), mean_palette([style.pixels]), atol=1e-3, rtol=0)
