@@ -12,5 +12,5 @@ adapter:
   crop_probability: 0.95
   controlnet: true
   noise_shift: 3
-sampling: {start: adain, denoise: 1, denoise_follows_omega: true, match_palette: 0.75}
+sampling: {start: adain, denoise: 1, denoise_follows_omega: true, match_palette: 0.5}
 evaluate: {preset: null}

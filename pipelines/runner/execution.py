@@ -156,18 +156,20 @@ def _run_stage(job: Job, status: StageStatus, dist: DistributedContext) -> None:
         (status.folder / ERROR).unlink(missing_ok=True)
         context.tracker.start(job.recipe, job.run, wandb_group(job.run), stage.name, run_id)
     dist.barrier()
-    with recording_usage(context.folder, dist), _recording_failure(context):
-        with _stopping_together(context):
-            if dist.is_main_process:
-                migrate_files(context)
-                if stage.trains:
-                    withhold(context)
-        with _stopping_together(context):
-            if stage.kind != "single":
-                module.work(context)
+    with _recording_failure(context):
+        with recording_usage(context.folder, dist):  # It is written before the manifest.
+            with _stopping_together(context):
+                if dist.is_main_process:
+                    migrate_files(context)
+                    if stage.trains:
+                        withhold(context)
+            with _stopping_together(context):
+                if stage.kind != "single":
+                    module.work(context)
+            with _stopping_together(context):
+                counts = module.finish(context) if finishes else {}
         with _stopping_together(context):
             if finishes:
-                counts = module.finish(context)
                 context.tracker.summarise(counts)
                 status.complete(job.recipe, counts)
                 context.tracker.finish()

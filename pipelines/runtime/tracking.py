@@ -14,6 +14,7 @@ from typing import Any
 lazy import wandb
 
 from scadapter.configs.recipe import Recipe
+from scadapter.data.storage.files import remove
 
 log = logging.getLogger(__name__)
 STEP = "trainer/global_step"
@@ -135,6 +136,7 @@ class WandbTracker:
 
         earlier = list(run.glob(f"wandb/offline-run-*-{run_id}"))
         for folder in earlier:  # This attempt sends all again, so syncing both would repeat steps.
+            remove(folder / "files" / "media")  # Or each attempt would keep all pictures again.
             (run / "wandb" / SUPERSEDED).mkdir(exist_ok=True)
             folder.rename(run / "wandb" / SUPERSEDED / f"{folder.name}-{uuid.uuid4().hex[:6]}")
         self._wandb, reason = wandb, "W&B is set to offline"

@@ -277,11 +277,11 @@ def test_a_result_moves_to_the_palette_of_its_references_within_the_mask(plus, m
         return np.asarray(pipe(content, list(styles), **options).images[0], float)
 
     for result, colour, share in (
-        (draw(red), colours[0], 0.75),
-        (draw(red, omega=0.5), colours[0], 0.375),
+        (draw(red), colours[0], 0.5),
+        (draw(red, omega=0.5), colours[0], 0.25),
         (draw(red, style_strength=0), colours[0], 0),
-        (draw(red, style_strength=3), colours[0], 0.75),
-        (draw(red, blue, weights=[3, 1]), [0.75, 0.25] @ colours, 0.75),
+        (draw(red, style_strength=3), colours[0], 0.5),
+        (draw(red, blue, weights=[3, 1]), [0.75, 0.25] @ colours, 0.5),
     ):
         assert np.abs(result - own - share * (colour - own)).max() <= 1
     masked = draw(red, mask=left)

@@ -225,3 +225,10 @@ def test_a_second_writer_is_refused_and_a_dead_one_blocks_nobody(untrained):
 
 def test_status_needs_a_run(tmp_path):
     assert "is not a run's folder" in error_of("status", tmp_path)
+
+
+def test_the_manifest_is_the_last_file_that_a_stage_writes(smoke):
+    """A finished stage is not looked at again, so a kill would leave a later file half written."""
+    for stage in STAGES:
+        (usage,) = (smoke / stage).glob("progress/usage-*.json")
+        assert usage.stat().st_mtime_ns <= (smoke / stage / "manifest.json").stat().st_mtime_ns

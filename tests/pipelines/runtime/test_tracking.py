@@ -87,4 +87,6 @@ def test_a_killed_and_resumed_offline_run_has_each_step_once(untrained):
     assert [row["_step"] for row in rows] == list(range(1, last + 1))
     assert [row["loss_vanilla"] for row in rows] == pytest.approx(column(untrained, "loss_vanilla"))
     assert {"samples/path", "val_vanilla", "reference_gain"} <= rows[5].keys()
-    assert len(list(untrained.glob("wandb/superseded/*"))) == 1
+    assert len(list(untrained.glob("wandb/superseded/*/*.wandb"))) == 1
+    assert list(untrained.glob("wandb/offline-run-*/files/media/images/*"))
+    assert not list(untrained.glob("wandb/superseded/*/files/media"))
